@@ -1,0 +1,5 @@
+//! Starts the supervisor in a sandbox, and guards the sandbox's network.
+
+mod backend;
+
+pub use backend::{Backend, Guest, Launched, Report, Request};
