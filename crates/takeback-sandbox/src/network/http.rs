@@ -1,0 +1,155 @@
+//! The HTTP proxy: `CONNECT` tunnels, and plain requests, each judged by itself.
+
+use std::convert::Infallible;
+use std::io;
+use std::sync::Mutex;
+
+use http_body_util::{Either, Full};
+use hyper::body::{Bytes, Incoming};
+use hyper::ext::ReasonPhrase;
+use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::service::service_fn;
+use hyper::upgrade::OnUpgrade;
+use hyper::{Method, Request, Response, StatusCode, Uri};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::io::{AsyncRead, AsyncWrite, copy_bidirectional};
+use tokio::net::TcpStream;
+
+use super::REQUEST_TIMEOUT;
+use super::address::{Host, Target};
+use super::dial::{Connection, DialError, Dialer, Peer, Traffic};
+
+pub(super) async fn serve(
+    client: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    dialer: &Dialer,
+) -> io::Result<()> {
+    let tunnel = Mutex::new(None);
+    let service = service_fn(|request| {
+        let tunnel = &tunnel;
+        async move { Ok::<_, Infallible>(answer(request, dialer, tunnel).await) }
+    });
+    hyper::server::conn::http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(REQUEST_TIMEOUT)
+        .max_buf_size(MAX_HEAD)
+        .half_close(true)
+        .preserve_header_case(true)
+        .auto_date_header(false)
+        .serve_connection(TokioIo::new(client), service)
+        .with_upgrades()
+        .await
+        .map_err(io::Error::other)?;
+    if let Ok(Some(Tunnel { client, mut server })) = tunnel.into_inner() {
+        let mut client = TokioIo::new(client.await.map_err(io::Error::other)?);
+        copy_bidirectional(&mut client, &mut server).await?;
+    }
+    Ok(())
+}
+
+const MAX_HEAD: usize = 64 * 1024;
+const HOP_BY_HOP: [&str; 8] = [
+    "connection",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "proxy-connection",
+    "te",
+    "trailer",
+    "upgrade",
+];
+
+type Reply = Response<Either<Incoming, Full<Bytes>>>;
+
+struct Tunnel {
+    client: OnUpgrade,
+    server: TcpStream,
+}
+
+async fn answer(
+    request: Request<Incoming>,
+    dialer: &Dialer,
+    tunnel: &Mutex<Option<Tunnel>>,
+) -> Reply {
+    let Some((target, traffic)) = destination(request.method(), request.uri()) else {
+        let hint = "This is a proxy. Send CONNECT host:port, or a request for an http:// URL.";
+        return failure(StatusCode::BAD_REQUEST, hint);
+    };
+    match dialer.dial(&target, traffic).await {
+        Ok(server) if traffic == Traffic::Http => {
+            forward(request, &target, server).await.unwrap_or_else(|error| {
+                failure(StatusCode::BAD_GATEWAY, &format!("No answer from {target}: {error}"))
+            })
+        }
+        Ok(server) => {
+            if let Ok(mut tunnel) = tunnel.lock() {
+                *tunnel =
+                    Some(Tunnel { client: hyper::upgrade::on(request), server: server.stream });
+            }
+            Response::new(Either::Right(Full::default()))
+        }
+        Err(DialError::Refused(refusal)) => failure(StatusCode::FORBIDDEN, &refusal.to_string()),
+        Err(error) => failure(StatusCode::BAD_GATEWAY, &error.to_string()),
+    }
+}
+
+fn destination(method: &Method, uri: &Uri) -> Option<(Target, Traffic)> {
+    let host = Host::parse(uri.host()?)?;
+    let (port, traffic) = match uri.scheme_str() {
+        None if method == Method::CONNECT => (uri.port_u16()?, Traffic::Https),
+        Some("http") if method != Method::CONNECT => (uri.port_u16().unwrap_or(80), Traffic::Http),
+        _ => return None,
+    };
+    Some((Target { host, port }, traffic))
+}
+
+/// The request is addressed anew from the judged target, so that no later reader of it can come to
+/// another host than we did.
+async fn forward(
+    mut request: Request<Incoming>,
+    target: &Target,
+    server: Connection,
+) -> anyhow::Result<Reply> {
+    let authority = target.to_string();
+    let authority = authority.strip_suffix(":80").unwrap_or(&authority);
+    let query = request.uri().query().map(|query| format!("?{query}")).unwrap_or_default();
+    let mut location = format!("{}{query}", request.uri().path());
+    let headers = request.headers_mut();
+    remove_hop_by_hop(headers);
+    headers.insert(header::HOST, authority.parse()?);
+    if let Peer::Proxy { credentials } = server.peer {
+        location = format!("http://{authority}{location}");
+        headers.extend(credentials.map(|value| (header::PROXY_AUTHORIZATION, value)));
+        // A proxy would echo our credentials to the sandbox.
+        anyhow::ensure!(request.method() != Method::TRACE, "TRACE is not forwarded");
+    }
+    *request.uri_mut() = location.parse()?;
+
+    let (mut sender, connection) = hyper::client::conn::http1::Builder::new()
+        .preserve_header_case(true)
+        .handshake(TokioIo::new(server.stream))
+        .await?;
+    // It ends when the response's body is finished or dropped.
+    tokio::spawn(connection);
+    let mut response = sender.send_request(request).await?;
+    remove_hop_by_hop(response.headers_mut());
+    Ok(response.map(Either::Left))
+}
+
+fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    for name in HOP_BY_HOP {
+        headers.remove(name);
+    }
+}
+
+/// The message is the reason phrase too, as that is all that Python shows of a failed tunnel.
+fn failure(status: StatusCode, message: &str) -> Reply {
+    let mut response = Response::new(Either::Right(Full::from(format!("{message}\n"))));
+    *response.status_mut() = status;
+    let headers = response.headers_mut();
+    headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+    headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    if let Ok(reason) = ReasonPhrase::try_from(message.as_bytes()) {
+        response.extensions_mut().insert(reason);
+    }
+    response
+}
