@@ -1,0 +1,138 @@
+//! Waits outside a sandbox, and ends it when the server does, however the server ends.
+//!
+//! A parent-death signal cannot do this: it comes when the *thread* that started a process ends.
+//! The keeper watches the stream instead, whose other end only the server holds.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::fd::FromRawFd;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::process::{self, Pid, Signal, WaitOptions};
+
+use super::check;
+use super::plan::Plan;
+
+/// How long the supervisor has to end by itself once the server has gone.
+const GRACE: Duration = Duration::from_secs(1);
+
+pub(super) struct Keeper {
+    signals: File,
+}
+
+impl Keeper {
+    /// Call this before the fork, so that no signal is missed.
+    pub(super) fn new() -> io::Result<Self> {
+        process::set_child_subreaper(Some(process::getpid()))?;
+        let set = set_signal_mask(&[libc::SIGCHLD, libc::SIGTERM, libc::SIGINT, libc::SIGHUP])?;
+        // SAFETY: rustix has no signalfd. The set is initialised, and the new descriptor is
+        // checked before it is given its only owner.
+        let signals = unsafe {
+            let descriptor = libc::signalfd(-1, &set, libc::SFD_CLOEXEC);
+            check(descriptor)?;
+            File::from_raw_fd(descriptor)
+        };
+        Ok(Self { signals })
+    }
+
+    /// In the child: undoes what it inherited of this.
+    pub(super) fn leave(self) -> io::Result<()> {
+        set_signal_mask(&[]).map(drop)
+    }
+
+    pub(super) fn keep(self, supervisor: Pid, plan: &Plan) -> ! {
+        // The server must see the stream end when the supervisor does.
+        if let Ok(null) = File::options().write(true).open("/dev/null") {
+            let _ = rustix::stdio::dup2_stdout(null);
+        }
+        if let Err(error) = self.wait(supervisor) {
+            eprintln!("takeback: cannot watch a sandbox, so it is ended: {error}");
+        }
+        end_descendants();
+        // What is left after a failure is swept by a later server.
+        let _ = crate::data::remove_entry(&plan.scratch);
+        std::process::exit(0)
+    }
+
+    /// Returns when the supervisor has ended, or should be ended.
+    fn wait(&self, supervisor: Pid) -> io::Result<()> {
+        let stream = io::stdin();
+        let mut deadline: Option<Instant> = None;
+        loop {
+            // With no events asked for, only a hang-up is reported, and no input is disturbed.
+            let mut watched = vec![
+                PollFd::new(&self.signals, PollFlags::IN),
+                PollFd::new(&stream, PollFlags::empty()),
+            ];
+            watched.truncate(if deadline.is_some() { 1 } else { 2 });
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            match poll(&mut watched, left.and_then(|left| Timespec::try_from(left).ok()).as_ref()) {
+                Ok(0) => return Ok(()),
+                Err(Errno::INTR) => continue,
+                result => result?,
+            };
+            if watched.get(1).is_some_and(|stream| !stream.revents().is_empty()) {
+                deadline = Some(Instant::now() + GRACE);
+            }
+            if !watched[0].revents().is_empty() {
+                let mut record = [0; size_of::<libc::signalfd_siginfo>()];
+                (&self.signals).read_exact(&mut record)?;
+                if !record.starts_with(&libc::SIGCHLD.to_ne_bytes()) {
+                    return Ok(());
+                }
+                while let Some((child, _)) = process::wait(WaitOptions::NOHANG)? {
+                    if child == supervisor {
+                        return Ok(());
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Orphans come to the keeper, so ending its children until there are none ends everything.
+fn end_descendants() {
+    while process::wait(WaitOptions::NOHANG).is_ok() {
+        let children = children();
+        for child in &children {
+            let _ = process::kill_process(*child, Signal::KILL);
+        }
+        for child in children {
+            let _ = process::waitpid(Some(child), WaitOptions::empty());
+        }
+    }
+}
+
+fn children() -> Vec<Pid> {
+    let pid = |text: &str| Pid::from_raw(text.parse().ok()?);
+    if let Ok(list) = fs::read_to_string("/proc/thread-self/children") {
+        return list.split_whitespace().filter_map(pid).collect();
+    }
+    // Not every kernel is built with that file.
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries
+        .filter_map(|entry| {
+            let child = pid(entry.file_name().to_str()?)?;
+            let status = fs::read(entry.path().join("stat")).ok()?;
+            let status = String::from_utf8_lossy(&status);
+            let parent = pid(status.rsplit_once(") ")?.1.split(' ').nth(1)?)?;
+            (parent == process::getpid()).then_some(child)
+        })
+        .collect()
+}
+
+fn set_signal_mask(signals: &[i32]) -> io::Result<libc::sigset_t> {
+    // SAFETY: the standard library has no signal masks. All zeroes is a valid set, and each call
+    // is given pointers to that live value.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        check(libc::sigemptyset(&mut set))?;
+        for signal in signals {
+            check(libc::sigaddset(&mut set, *signal))?;
+        }
+        check(libc::sigprocmask(libc::SIG_SETMASK, &set, std::ptr::null_mut()))?;
+        Ok(set)
+    }
+}

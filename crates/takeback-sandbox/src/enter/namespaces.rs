@@ -1,0 +1,124 @@
+//! Makes the namespaces, and gives up all power over them.
+
+use std::fs;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::Path;
+
+use anyhow::Context;
+use rustix::mount::{MountPropagationFlags, mount_change};
+use rustix::net::{AddressFamily, SocketType};
+use rustix::process::{self, Resource, Rlimit};
+use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
+
+use super::plan::Step;
+use super::{check, mounts};
+use crate::local::GUEST_ID;
+
+/// Once its ids have wrapped around, Linux does not hand out the lowest ones again.
+const RESERVED_PIDS: u32 = 300;
+
+/// Marks a failure as the machine's refusal, after which weaker walls are worth trying.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(super) struct Refused(pub &'static str);
+
+/// Enters a user namespace, and makes the next child the first process of a pid namespace.
+pub(super) fn create() -> anyhow::Result<()> {
+    let (user, group) = (process::geteuid().as_raw(), process::getegid().as_raw());
+    unshare(UnshareFlags::NEWUSER | UnshareFlags::NEWPID)
+        .context(Refused("cannot make a user namespace"))?;
+    fs::write("/proc/self/setgroups", "deny")
+        .and_then(|()| fs::write("/proc/self/uid_map", format!("{GUEST_ID} {user} 1")))
+        .and_then(|()| fs::write("/proc/self/gid_map", format!("{GUEST_ID} {group} 1")))
+        .context(Refused("cannot map ids in a user namespace"))
+}
+
+/// In that child: makes the other namespaces and fills them.
+pub(super) fn furnish(
+    scratch: &Path,
+    steps: &[Step],
+    processes: u32,
+    is_root: bool,
+) -> anyhow::Result<()> {
+    let others = UnshareFlags::NEWNS | UnshareFlags::NEWNET | UnshareFlags::NEWIPC;
+    unshare(others | UnshareFlags::NEWUTS).context(Refused("cannot make namespaces"))?;
+    // This one only hides the names of the host's control groups, and not every kernel has it.
+    let _ = unshare(UnshareFlags::NEWCGROUP);
+    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
+        .context(Refused("cannot mount in a user namespace"))?;
+    rustix::system::sethostname(crate::guest::USER.as_bytes())?;
+    raise_loopback().context(Refused("cannot set up a network namespace"))?;
+    limit_processes(processes, is_root).context("cannot limit the number of processes")?;
+    mounts::build(&scratch.join("root"), steps, is_root)
+}
+
+pub(super) fn drop_capabilities() -> anyhow::Result<()> {
+    // Fails at the first capability that this kernel does not know, or if there were none.
+    for bit in 0..u64::BITS {
+        let capability = CapabilitySet::from_bits_retain(1 << bit);
+        if thread::remove_capability_from_bounding_set(capability).is_err() {
+            break;
+        }
+    }
+    let none = CapabilitySet::empty();
+    thread::set_capabilities(
+        None,
+        CapabilitySets { effective: none, permitted: none, inheritable: none },
+    )?;
+    Ok(thread::set_no_new_privs(true)?)
+}
+
+fn limit_processes(limit: u32, is_root: bool) -> io::Result<()> {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let version = kernel_version(&release);
+    // Before 5.14 this counted all of the user's processes, and not just the namespace's.
+    if version >= (5, 14) {
+        let most = process::getrlimit(Resource::Nproc).maximum.unwrap_or(u64::MAX);
+        let limit = Some(most.min(limit.into()));
+        process::setrlimit(Resource::Nproc, Rlimit { current: limit, maximum: limit })?;
+    }
+    // Root is exempt from that. Before 6.14 this file set the limit of the whole machine.
+    if is_root && version >= (6, 14) {
+        let highest = limit.saturating_add(RESERVED_PIDS).to_string();
+        if let Err(error) = fs::write("/proc/sys/kernel/pid_max", highest) {
+            eprintln!("takeback: only the supervisor limits processes (pid_max: {error})");
+        }
+    }
+    Ok(())
+}
+
+fn kernel_version(release: &str) -> (u32, u32) {
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|n| n.parse().unwrap_or(0));
+    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+}
+
+fn unshare(flags: UnshareFlags) -> io::Result<()> {
+    // SAFETY: the danger is in unsharing descriptors between threads, and only namespace flags
+    // are passed, by a process with one thread.
+    Ok(unsafe { thread::unshare_unsafe(flags) }?)
+}
+
+fn raise_loopback() -> io::Result<()> {
+    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+    // SAFETY: rustix does not wrap this request. All zeroes is a valid `ifreq`, which is the type
+    // that the request reads.
+    unsafe {
+        let mut request: libc::ifreq = std::mem::zeroed();
+        request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
+        request.ifr_ifru.ifru_flags = (libc::IFF_UP | libc::IFF_RUNNING) as _;
+        check(libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::kernel_version;
+
+    #[test]
+    fn releases_compare_as_numbers() {
+        assert!(kernel_version("6.8.0-45-generic") < (6, 14));
+        assert_eq!(kernel_version("6.14-rc1"), (6, 14));
+        assert_eq!(kernel_version("unknown"), (0, 0));
+    }
+}

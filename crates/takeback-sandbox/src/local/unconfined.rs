@@ -1,0 +1,33 @@
+//! `--sandbox none`.
+
+use anyhow::ensure;
+use futures::future::BoxFuture;
+
+use super::host::Host;
+use crate::enter::plan::Walls;
+use crate::{Backend, Launched, Request, Settings};
+
+/// Runs cells with all the rights of the server. They still get a package layer, home folder and
+/// environment of their own, and still end with the server.
+pub struct Unconfined {
+    host: Host,
+}
+
+impl Unconfined {
+    pub fn new(settings: Settings) -> anyhow::Result<Self> {
+        ensure!(
+            settings.binds.is_empty(),
+            "--container-bind needs a sandbox; with --sandbox none, cells see the host's own paths"
+        );
+        Ok(Self { host: Host::new(settings)? })
+    }
+}
+
+impl Backend for Unconfined {
+    fn launch(&self, request: Request) -> BoxFuture<'_, anyhow::Result<Launched>> {
+        Box::pin(async move {
+            let environment = self.host.environment(&request.report).await?;
+            self.host.launch_in_place(environment, self.host.folders(&request)?, Walls::None).await
+        })
+    }
+}

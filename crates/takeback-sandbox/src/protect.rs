@@ -1,0 +1,119 @@
+//! Keeps takeback's own files safe when they lie in a folder that a sandbox is shown.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::ensure;
+
+use crate::Bind;
+
+/// What to mount over a guest path, weakest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Protection {
+    /// A folder on the way to a protected path. Were it not a mount point, a cell could rename it
+    /// and make another in its place.
+    Pinned,
+    ReadOnly,
+    Hidden,
+}
+
+/// A mount to make over a path that a bind shows.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Cover {
+    pub host: PathBuf,
+    pub guest: PathBuf,
+    pub protection: Protection,
+}
+
+/// The mounts that protect `paths` within one bind, outermost first. Paths must be resolved.
+pub(crate) fn covers(bind: &Bind, paths: &[(PathBuf, Protection)]) -> anyhow::Result<Vec<Cover>> {
+    let mut wanted: BTreeMap<&Path, Protection> = BTreeMap::new();
+    for (path, protection) in paths {
+        let Ok(inner) = path.strip_prefix(&bind.host) else { continue };
+        ensure!(
+            *protection != Protection::Hidden || *path != bind.host,
+            "'{}' is private to takeback, and cannot be shown in the sandbox",
+            path.display()
+        );
+        if bind.writable {
+            for folder in inner.ancestors().skip(1).filter(|path| !path.as_os_str().is_empty()) {
+                wanted.entry(folder).or_insert(Protection::Pinned);
+            }
+        }
+        if bind.writable || *protection == Protection::Hidden {
+            let entry = wanted.entry(inner).or_insert(*protection);
+            *entry = (*entry).max(*protection);
+        }
+    }
+    let is_needed = |inner: &Path, protection: Protection| {
+        inner
+            .ancestors()
+            .skip(1)
+            .filter_map(|outer| wanted.get(outer))
+            .all(|outer| *outer == Protection::Pinned || *outer < protection)
+    };
+    let join = |base: &Path, inner: &Path| base.components().chain(inner.components()).collect();
+    Ok(wanted
+        .iter()
+        .filter(|(inner, protection)| is_needed(inner, **protection))
+        .map(|(inner, protection)| Cover {
+            host: join(&bind.host, inner),
+            guest: join(&bind.guest, inner),
+            protection: *protection,
+        })
+        .collect())
+}
+
+/// Resolves the links in as much of a path as exists.
+pub(crate) fn resolve(path: &Path) -> PathBuf {
+    let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+    let resolved = path.ancestors().find_map(|outer| {
+        let rest = path.strip_prefix(outer).ok()?;
+        Some(outer.canonicalize().ok()?.components().chain(rest.components()).collect())
+    });
+    resolved.unwrap_or(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Protection::{Hidden, Pinned, ReadOnly};
+    use super::*;
+
+    fn plan(
+        writable: bool,
+        paths: &[(&str, Protection)],
+    ) -> anyhow::Result<Vec<(String, Protection)>> {
+        let bind = Bind { host: "/work".into(), guest: "/app".into(), writable };
+        let paths: Vec<_> = paths.iter().map(|(path, how)| (PathBuf::from(path), *how)).collect();
+        let covers = covers(&bind, &paths)?.into_iter();
+        Ok(covers.map(|cover| (cover.guest.display().to_string(), cover.protection)).collect())
+    }
+
+    #[test]
+    fn folders_on_the_way_are_pinned() {
+        let covers =
+            plan(true, &[("/work/a/b/policy", ReadOnly), ("/workshop/x", Hidden)]).unwrap();
+        let expected = [("/app/a", Pinned), ("/app/a/b", Pinned), ("/app/a/b/policy", ReadOnly)];
+        assert_eq!(covers, expected.map(|(path, how)| (path.to_owned(), how)));
+    }
+
+    #[test]
+    fn an_inner_cover_never_weakens_an_outer_one() {
+        let paths =
+            [("/work/a", ReadOnly), ("/work/a/b/tokens", Hidden), ("/work/a/log", ReadOnly)];
+        let expected = [("/app/a", ReadOnly), ("/app/a/b/tokens", Hidden)];
+        assert_eq!(plan(true, &paths).unwrap(), expected.map(|(path, how)| (path.to_owned(), how)));
+    }
+
+    #[test]
+    fn a_read_only_bind_needs_only_the_hidden_covered() {
+        let covers =
+            plan(false, &[("/work/policy", ReadOnly), ("/work/a/tokens", Hidden)]).unwrap();
+        assert_eq!(covers, [("/app/a/tokens".to_owned(), Hidden)]);
+    }
+
+    #[test]
+    fn a_hidden_path_cannot_itself_be_bound() {
+        assert!(plan(true, &[("/work", Hidden)]).unwrap_err().to_string().contains("'/work'"));
+    }
+}

@@ -1,0 +1,74 @@
+//! Installs packages into an environment on the host, with uv or pip.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Context;
+
+use super::find_program;
+use crate::{PackageIndex, Report, command};
+
+const RUN_PIP: &str = include_str!("../../python/run_pip.py");
+
+/// Installs with bytecode, which cannot be written later, when the environment is read-only.
+///
+/// uv does not see inherited packages and would hide them behind copies of its own choice, so an
+/// environment that `inherits` is left to pip.
+pub(super) fn install(
+    root: &Path,
+    requirements: &[String],
+    inherits: bool,
+    index: &PackageIndex,
+    report: &Report,
+) -> anyhow::Result<()> {
+    let python = root.join("bin/python");
+    let mut installer = match find_program("uv") {
+        Some(program) if !inherits || requirements == ["pip"] => uv(&program, &python, index),
+        _ => pip(&python, index),
+    };
+    installer.arg("--").args(requirements);
+    // Away from the working folder, where a cell may have left an installer's settings.
+    installer.current_dir(root).env_remove("PYTHONPYCACHEPREFIX");
+    command::run_reporting(installer, report)
+        .with_context(|| format!("cannot install {}", requirements.join(", ")))
+}
+
+fn uv(program: &Path, python: &Path, index: &PackageIndex) -> Command {
+    let mut command = Command::new(program);
+    command.args(["pip", "install", "--compile-bytecode", "--color=never", "--python"]).arg(python);
+    // uv reads none of pip's settings. Variables keep passwords out of the process list.
+    let mut set_default = |name: &str, option: &str, separator: &str| {
+        let value = index.values(option).collect::<Vec<_>>().join(separator);
+        if !value.is_empty() && std::env::var_os(name).is_none() {
+            command.env(name, value);
+        }
+    };
+    set_default("UV_INDEX_URL", "index-url", " ");
+    set_default("UV_EXTRA_INDEX_URL", "extra-index-url", " ");
+    set_default("UV_FIND_LINKS", "find-links", ",");
+    set_default("UV_INSECURE_HOST", "trusted-host", " ");
+    if index.is_off() {
+        command.arg("--no-index");
+    }
+    if let Some(certificates) = index.certificates() {
+        command.env("SSL_CERT_FILE", certificates);
+    }
+    command
+}
+
+fn pip(python: &Path, index: &PackageIndex) -> Command {
+    let mut command = Command::new(python);
+    command.args(["-I", "-B", "-u", "-c", RUN_PIP, "install", "--compile", "--no-input"]);
+    command.args(["--no-user", "--progress-bar=off", "--no-warn-script-location"]);
+    command.envs(index.variables(true)).env("PIP_DISABLE_PIP_VERSION_CHECK", "1");
+    for elsewhere in ["PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_PYTHON"] {
+        command.env_remove(elsewhere);
+    }
+    if !index.is_off() {
+        command.env("TAKEBACK_INDEX", index.address());
+    }
+    if let Some(certificates) = index.certificates() {
+        command.env("PIP_CERT", certificates);
+    }
+    command
+}
