@@ -1,0 +1,317 @@
+//! The crate's front door.
+
+use std::collections::HashSet;
+use std::mem;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
+use std::thread;
+use std::time::Duration;
+
+use crate::baseline::{self, Job};
+use crate::plan::{Plan, difference};
+use crate::point::{Point, Registry};
+use crate::report::{Coverage, Difference, Gap, Restored, Unavailable};
+use crate::root::Root;
+use crate::state::Version;
+use crate::timeline::{Author, Delta};
+use crate::tracker::{Claim, MAX_PATHS, Tracker};
+use crate::{Branch, journal, restore};
+
+pub struct Options {
+    /// The most bytes of file contents to keep.
+    pub budget: u64,
+    /// How long the first cell waits for the first scan and copy, which then go on beside it.
+    pub patience: Duration,
+    /// The most inotify watches to use. Folders beyond that are listed after every cell.
+    pub watches: usize,
+    /// Lists the processes that may have files open or mapped.
+    pub processes: Box<dyn Fn() -> Vec<i32> + Send>,
+}
+
+/// The history of one folder. Calls may block while files are copied, unless [`Self::is_quiet`].
+#[derive(Clone)]
+pub struct History(Arc<Shared>);
+
+impl Options {
+    /// Takes at most half of the user's inotify watches.
+    pub fn new(budget: u64, processes: impl Fn() -> Vec<i32> + Send + 'static) -> Self {
+        let allowed = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches");
+        let allowed = allowed.ok().and_then(|text| text.trim().parse::<usize>().ok());
+        Self {
+            budget,
+            patience: Duration::from_secs(2),
+            watches: allowed.map_or(usize::MAX, |allowed| allowed / 2),
+            processes: Box::new(processes),
+        }
+    }
+}
+
+impl History {
+    /// Reverses any restore that was interrupted, then scans `folder` on a thread of its own.
+    /// With a budget of zero it does only the former.
+    pub fn start(folder: &Path, options: Options) -> Self {
+        let history = Self(Arc::new(Shared {
+            inner: Mutex::new(Inner {
+                tracker: Err(Unavailable::StillScanning),
+                patience: Some(options.patience),
+                running: Vec::new(),
+                exempt: HashSet::new(),
+                has_missed_cells: false,
+                unreported: Coverage::default(),
+            }),
+            copied: Condvar::new(),
+            registry: Arc::default(),
+        }));
+        let started = Root::new(folder).and_then(|root| {
+            history.lock().unreported.recovered = journal::recover(&root);
+            if options.budget == 0 {
+                return Err(std::io::Error::other("its disk budget is 0"));
+            }
+            let shared = Arc::downgrade(&history.0);
+            let thread = thread::Builder::new().name("file-history".into());
+            thread.spawn(move || scan_and_copy(&shared, root, options))
+        });
+        if let Err(error) = started {
+            let mut inner = history.lock();
+            (inner.tracker, inner.patience) = (Err(Unavailable::Failed(error.to_string())), None);
+        }
+        history
+    }
+
+    /// Whether `begin` or `end` would return within microseconds if called now.
+    pub fn is_quiet(&self) -> bool {
+        self.0.inner.try_lock().is_ok_and(|mut inner| {
+            inner.patience.is_none() && inner.tracker.as_mut().map_or(true, Tracker::is_quiet)
+        })
+    }
+
+    /// From now until `end`, changes are the work of `branch`. Returns the moment before them.
+    pub fn begin(&self, branch: Branch) -> Point {
+        let mut inner = self.ready();
+        inner.sync(&self.0.registry, None);
+        inner.has_missed_cells |= inner.tracker.is_err();
+        if !inner.running.contains(&branch) {
+            inner.running.push(branch);
+        }
+        inner.point(&self.0.registry)
+    }
+
+    pub fn end(&self, branch: Branch) -> Coverage {
+        let mut inner = self.lock();
+        inner.look(&self.0.registry, None);
+        inner.running.retain(|&other| other != branch);
+        inner.ignore_own_opens();
+        let mut coverage = mem::take(&mut inner.unreported);
+        if let Ok(tracker) = &mut inner.tracker {
+            coverage.gaps = tracker.gaps.drain().collect();
+            coverage.gaps.sort();
+            if tracker.store.is_disk_full() {
+                coverage.off = Some(Unavailable::DiskFull);
+            }
+        }
+        coverage
+    }
+
+    /// The present moment.
+    pub fn point(&self) -> Point {
+        let mut inner = self.lock();
+        inner.sync(&self.0.registry, None);
+        inner.point(&self.0.registry)
+    }
+
+    /// Runs `write`, which writes `path` for someone outside, though a cell may be running.
+    pub fn write_from_outside<T>(&self, path: &Path, write: impl FnOnce() -> T) -> T {
+        let mut inner = self.lock();
+        inner.sync(&self.0.registry, None);
+        let outcome = write();
+        let paths = [(path.into(), None)].into();
+        inner.sync(&self.0.registry, Some(Claim { author: Author::Outside, paths }));
+        outcome
+    }
+
+    /// From now on `path` is never restored, nor named as differing.
+    pub fn exempt(&self, path: &Path) {
+        self.lock().exempt.insert(path.components().collect());
+    }
+
+    /// What `branch` would find different if it went back to `point` and left the files alone.
+    pub fn since(&self, branch: Branch, point: &Point) -> Result<Vec<Difference>, Unavailable> {
+        let mut inner = self.lock();
+        inner.sync(&self.0.registry, None);
+        let deltas = inner.deltas(branch, point)?;
+        Ok(deltas.iter().filter_map(|at| difference(&at.name, &at.then, &at.now)).collect())
+    }
+
+    /// What it takes to get from one point to another, in either order.
+    pub fn between(&self, from: &Point, to: &Point) -> Result<Vec<Difference>, Unavailable> {
+        let inner = self.lock();
+        inner.tracker_for(to)?;
+        let timeline = &inner.tracker_for(from)?.timeline;
+        let (from, to) = (from.0.tick, to.0.tick);
+        let names = timeline.changed_after(from.min(to)).into_iter();
+        Ok(names
+            .filter(|&name| !inner.exempt.contains(&**name))
+            .filter_map(|name| difference(name, timeline.at(name, from), timeline.at(name, to)))
+            .collect())
+    }
+
+    /// Takes back what `branch` has written since `point`. Its processes should have ended.
+    pub fn restore(&self, branch: Branch, point: &Point) -> Result<Restored, Unavailable> {
+        let mut inner = self.lock();
+        inner.sync(&self.0.registry, None);
+        inner.tracker.as_mut().map_err(|cause| cause.clone())?.resolve_doubts();
+        let deltas = inner.deltas(branch, point)?;
+        let tracker = inner.tracker.as_mut().map_err(|cause| cause.clone())?;
+        let still_exists = |version: &Version| {
+            let node = tracker.nodes.get(&version.inode);
+            node.is_some_and(|node| node.version.content == version.content)
+        };
+        let is_locked = |path: &Path| restore::is_locked(&tracker.root, path);
+        let Plan { moves, left_alone } =
+            Plan::new(&tracker.timeline, deltas, still_exists, is_locked);
+        let mut restored = Restored { left_alone, ..Restored::default() };
+        for Delta { name, now, then, foreign, .. } in moves.values() {
+            if let Some(difference) = difference(name, then, now) {
+                restored.partly.extend(foreign.map(|_| difference.path.clone()));
+                restored.taken_back.push(difference);
+            }
+        }
+        let outcome = restore::apply(tracker, &moves, &point.0.pins);
+        let expected = |delta: Delta| delta.then.file().map(|file| file.content.clone());
+        let paths = moves.into_iter().map(|(name, delta)| (name, expected(delta))).collect();
+        inner.sync(&self.0.registry, Some(Claim { author: Author::Branch(branch), paths }));
+        restored.set_aside = outcome.map_err(|error| Unavailable::Failed(error.to_string()))?;
+        Ok(restored)
+    }
+
+    /// Bytes of the budget that are in use.
+    pub fn disk_used(&self) -> u64 {
+        self.lock().tracker.as_ref().map_or(0, |tracker| tracker.store.used())
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Inner> {
+        lock(&self.0.inner)
+    }
+
+    /// Gives the first copy its one chance to finish.
+    fn ready(&self) -> MutexGuard<'_, Inner> {
+        let inner = self.lock();
+        let Some(patience) = inner.patience else { return inner };
+        let waited = self.0.copied.wait_timeout_while(inner, patience, |at| at.patience.is_some());
+        let (mut inner, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        inner.patience = None;
+        if matches!(inner.tracker, Err(Unavailable::StillScanning)) {
+            inner.unreported.off = Some(Unavailable::StillScanning);
+        }
+        inner
+    }
+}
+
+/// A panic in one call must not take every later cell with it.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+struct Shared {
+    inner: Mutex<Inner>,
+    copied: Condvar,
+    registry: Arc<Mutex<Registry>>,
+}
+
+struct Inner {
+    tracker: Result<Tracker, Unavailable>,
+    /// `None` once the first copy is done, or has been waited for.
+    patience: Option<Duration>,
+    running: Vec<Branch>,
+    exempt: HashSet<PathBuf>,
+    has_missed_cells: bool,
+    unreported: Coverage,
+}
+
+impl Inner {
+    fn sync(&mut self, registry: &Mutex<Registry>, claim: Option<Claim>) {
+        self.look(registry, claim);
+        self.ignore_own_opens();
+    }
+
+    fn look(&mut self, registry: &Mutex<Registry>, claim: Option<Claim>) {
+        let Ok(tracker) = &mut self.tracker else { return };
+        let mut registry = lock(registry);
+        for released in mem::take(&mut registry.released) {
+            tracker.timeline.prune(released, &registry.live);
+        }
+        drop(registry);
+        let author = match self.running[..] {
+            [] => Author::Outside,
+            [branch] => Author::Branch(branch),
+            _ => Author::Overlap,
+        };
+        tracker.sync(author, claim);
+        if tracker.timeline.len() > MAX_PATHS {
+            let cause = format!("the workspace holds more than {MAX_PATHS} files and folders");
+            self.tracker = Err(Unavailable::Failed(cause.clone()));
+            self.unreported.off = Some(Unavailable::Failed(cause));
+        }
+    }
+
+    /// The tracker's own reading would otherwise send the next look through `/proc`.
+    fn ignore_own_opens(&mut self) {
+        if let Ok(tracker) = &mut self.tracker
+            && mem::take(&mut tracker.has_read)
+            && self.running.is_empty()
+        {
+            tracker.watcher.drain();
+            tracker.watcher.news.opened = false;
+        }
+    }
+
+    fn point(&self, registry: &Arc<Mutex<Registry>>) -> Point {
+        match &self.tracker {
+            Ok(tracker) => Point::new(registry, tracker.tick, false, tracker.pins()),
+            Err(_) => Point::new(registry, 0, true, Vec::new()),
+        }
+    }
+
+    fn tracker_for(&self, point: &Point) -> Result<&Tracker, Unavailable> {
+        let tracker = self.tracker.as_ref().map_err(Clone::clone)?;
+        if point.0.is_early && self.has_missed_cells {
+            return Err(Unavailable::StillScanning);
+        }
+        Ok(tracker)
+    }
+
+    fn deltas(&self, branch: Branch, point: &Point) -> Result<Vec<Delta>, Unavailable> {
+        let mut deltas = self.tracker_for(point)?.timeline.deltas(point.0.tick, branch);
+        deltas.retain(|delta| !self.exempt.contains(&*delta.name));
+        Ok(deltas)
+    }
+}
+
+/// Holds the lock only between batches, and stops if the history is dropped.
+fn scan_and_copy(shared: &Weak<Shared>, root: Root, options: Options) -> Option<()> {
+    let tracker = Tracker::scan(Arc::new(root), options);
+    let (root, store) = (tracker.root.clone(), tracker.store.clone());
+    let order = baseline::order(&tracker);
+    lock(&shared.upgrade()?.inner).tracker = Ok(tracker);
+    for batch in order.chunks(128) {
+        let jobs: Vec<Job> = {
+            let shared = shared.upgrade()?;
+            let mut inner = lock(&shared.inner);
+            let Ok(tracker) = &mut inner.tracker else { break };
+            tracker.watcher.drain();
+            batch.iter().filter_map(|&inode| Job::new(tracker, inode)).collect()
+        };
+        for job in jobs {
+            if job.run(&root, &store) == Some(Gap::DiskFull)
+                && store.is_disk_full()
+                && let Ok(tracker) = &mut lock(&shared.upgrade()?.inner).tracker
+            {
+                tracker.starved.insert(job.stamp.inode);
+            }
+        }
+    }
+    let shared = shared.upgrade()?;
+    lock(&shared.inner).patience = None;
+    shared.copied.notify_all();
+    Some(())
+}

@@ -1,0 +1,55 @@
+//! Handles on moments of the history.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use crate::history::lock;
+use crate::scratch::Pin;
+use crate::timeline::Tick;
+
+/// A moment that can be restored for as long as a clone of this is kept.
+#[derive(Clone, Debug)]
+pub struct Point(pub(crate) Arc<Moment>);
+
+#[derive(Debug)]
+pub(crate) struct Moment {
+    pub(crate) tick: Tick,
+    /// Set if a cell may have run between this moment and the end of the first scan.
+    pub(crate) is_early: bool,
+    /// The files that were open for writing.
+    pub(crate) pins: Vec<Arc<Pin>>,
+    registry: Arc<Mutex<Registry>>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Registry {
+    /// How many points there are at each tick.
+    pub(crate) live: BTreeMap<Tick, usize>,
+    /// Ticks that have lost their last point since the timeline was pruned.
+    pub(crate) released: Vec<Tick>,
+}
+
+impl Point {
+    pub(crate) fn new(
+        registry: &Arc<Mutex<Registry>>,
+        tick: Tick,
+        is_early: bool,
+        pins: Vec<Arc<Pin>>,
+    ) -> Self {
+        *lock(registry).live.entry(tick).or_default() += 1;
+        Self(Arc::new(Moment { tick, is_early, pins, registry: registry.clone() }))
+    }
+}
+
+impl Drop for Moment {
+    fn drop(&mut self) {
+        let mut registry = lock(&self.registry);
+        match registry.live.get_mut(&self.tick) {
+            Some(count) if *count > 1 => *count -= 1,
+            _ => {
+                registry.live.remove(&self.tick);
+                registry.released.push(self.tick);
+            }
+        }
+    }
+}

@@ -1,0 +1,328 @@
+//! Carries out a plan: backs up, writes the journal, and only then changes the tree.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::fs::OFlags;
+use rustix::process::{Flock, FlockType, fcntl_getlk};
+
+use crate::journal::{Journal, Prior, SetAside};
+use crate::root::{Root, at};
+use crate::rules::is_cache;
+use crate::scratch::Pin;
+use crate::state::{Inode, Name, State, Version};
+use crate::timeline::Delta;
+use crate::tracker::{Node, Tracker};
+
+pub(crate) type Moves = BTreeMap<Name, Delta>;
+
+/// Returns the folder of what was set aside, if anything was. On an error the tree is as it was.
+pub(crate) fn apply(
+    tracker: &mut Tracker,
+    moves: &Moves,
+    pins: &[Arc<Pin>],
+) -> io::Result<Option<PathBuf>> {
+    if moves.is_empty() {
+        return Ok(None);
+    }
+    let root = tracker.root.clone();
+    let mut restore = Restore::new(&root);
+    restore.prepare(tracker, moves, pins).map_err(|error| restore.abandon(error))?;
+    let scratch = restore.scratch.clone();
+    let outcome = restore.steps.iter().try_for_each(|step| step.run(&root));
+    if let Err(error) = &outcome
+        && let Err(second) = restore.journal.reverse(&root, None)
+    {
+        let _ = Journal::discard(&root, &scratch);
+        return Err(io::Error::other(format!(
+            "{error}. Some files were already changed, and reversing that failed too ({second}). \
+             What they held is in {}/",
+            restore.aside.folder.unwrap_or(scratch).display()
+        )));
+    }
+    Journal::discard(&root, &scratch)?;
+    restore.remove_temporaries();
+    outcome.map(|()| restore.aside.folder)
+}
+
+/// Whether another process holds a lock of the kind that SQLite and DuckDB use.
+pub(crate) fn is_locked(root: &Root, path: &Path) -> bool {
+    root.open(path, OFlags::RDONLY).is_ok_and(|file| {
+        matches!(fcntl_getlk(&file, &Flock::from(FlockType::WriteLock)), Ok(Some(_)))
+    })
+}
+
+struct Restore<'a> {
+    root: &'a Root,
+    scratch: PathBuf,
+    aside: SetAside<'a>,
+    journal: Journal,
+    /// Folders that were given their owner's permissions for the work, with their modes.
+    opened: Vec<(Name, u32)>,
+    temporaries: Vec<PathBuf>,
+    steps: Vec<Step>,
+}
+
+/// A file to bring back, under all of its names.
+struct Wanted<'a> {
+    version: &'a Arc<Version>,
+    names: Vec<&'a Name>,
+    /// The inode to use, and a path that leads to it now.
+    source: Option<(Inode, PathBuf)>,
+    needs_writing: bool,
+}
+
+enum Step {
+    Remove(Name),
+    MakeFolder(Name),
+    Symlink(Name, Arc<Path>),
+    Create(Name),
+    Link(Name, PathBuf),
+    Write(Name, Arc<Version>),
+    SetAttributes(Name, Arc<Version>),
+    SetMode(Name, u32),
+}
+
+impl<'a> Restore<'a> {
+    fn new(root: &'a Root) -> Self {
+        Self {
+            root,
+            scratch: PathBuf::new(),
+            aside: SetAside::new(root),
+            journal: Journal::new(),
+            opened: Vec::new(),
+            temporaries: Vec::new(),
+            steps: Vec::new(),
+        }
+    }
+
+    fn prepare(
+        &mut self,
+        tracker: &mut Tracker,
+        moves: &Moves,
+        pins: &[Arc<Pin>],
+    ) -> io::Result<()> {
+        self.scratch = tracker.scratch.folder().map_err(at(Path::new(".takeback")))?.to_owned();
+        self.open_folders(tracker, moves)?;
+        let files = wanted_files(tracker, moves, pins);
+        let mut staying = HashSet::new();
+        let mut reused = HashMap::new();
+        for file in &files {
+            if let Some((inode, _)) = file.source {
+                reused.insert(inode, file.needs_writing);
+                staying
+                    .extend(file.names.iter().filter(|name| inode_at(moves, name) == Some(inode)));
+            }
+        }
+        for (name, delta) in moves {
+            let prior = self.back_up(tracker, delta, staying.contains(&name), &reused);
+            self.journal.push(name, prior.map_err(at(name))?);
+        }
+        for (name, delta) in moves.iter().rev() {
+            let stays = staying.contains(&name) || delta.now.is_folder() && delta.then.is_folder();
+            if !stays && delta.now != State::Absent {
+                self.steps.push(Step::Remove(name.clone()));
+            }
+        }
+        for (name, Delta { now, then, .. }) in moves {
+            match then {
+                State::Folder { .. } if !now.is_folder() => {
+                    self.steps.push(Step::MakeFolder(name.clone()));
+                }
+                State::Symlink(to) => self.steps.push(Step::Symlink(name.clone(), to.clone())),
+                _ => {}
+            }
+        }
+        for file in &files {
+            self.add_file_steps(tracker, file, &staying).map_err(at(file.names[0]))?;
+        }
+        let mut modes: BTreeMap<&Name, u32> = BTreeMap::new();
+        modes.extend(self.opened.iter().map(|(name, mode)| (name, *mode)));
+        for (name, delta) in moves {
+            match delta.then {
+                State::Folder { mode } => modes.insert(name, mode),
+                _ => modes.remove(name),
+            };
+        }
+        self.steps
+            .extend(modes.iter().rev().map(|(&name, &mode)| Step::SetMode(name.clone(), mode)));
+        self.journal.write(self.root, &self.scratch)
+    }
+
+    fn open_folders(&mut self, tracker: &Tracker, moves: &Moves) -> io::Result<()> {
+        let folders: BTreeSet<&Path> = moves.keys().flat_map(|name| name.ancestors()).collect();
+        for folder in folders {
+            if let State::Folder { mode } = *tracker.timeline.get(folder)
+                && mode & 0o700 != 0o700
+            {
+                self.root.set_mode(folder, mode | 0o700).map_err(at(folder))?;
+                self.opened.push((folder.into(), mode));
+                if !moves.contains_key(folder) {
+                    self.journal.push(folder, Prior::Folder { mode });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// `reused` holds the inodes that the restore keeps, and whether it writes to each.
+    fn back_up(
+        &mut self,
+        tracker: &mut Tracker,
+        Delta { name, now, then, .. }: &Delta,
+        stays: bool,
+        reused: &HashMap<Inode, bool>,
+    ) -> io::Result<Prior> {
+        let file = match now {
+            State::Absent | State::Untracked => return Ok(Prior::Absent),
+            State::Folder { mode } => return Ok(Prior::Folder { mode: *mode }),
+            State::Symlink(target) => {
+                self.root.symlink(target, &self.aside.place_for(name)?)?;
+                return Ok(Prior::Symlink { target: target.as_os_str().into() });
+            }
+            State::File(file) => file,
+        };
+        let is_written = reused.get(&file.inode).copied();
+        let backup = if stays && is_written == Some(false) {
+            None
+        } else {
+            let survives = is_written == Some(false)
+                || then.file().is_some_and(|then| then.content.has_bytes_of(&file.content));
+            let is_temporary = survives || is_cache(name);
+            let place =
+                if is_temporary { self.temporary(tracker)? } else { self.aside.place_for(name)? };
+            // A link is free, but what is set aside must not change through another name.
+            if is_written != Some(true) && (is_temporary || self.root.stamp(name)?.links == 1) {
+                self.root.link_or_copy(name, &place)?;
+            } else {
+                self.root.copy(name, &place)?;
+            }
+            Some(place.into())
+        };
+        Ok(Prior::File { inode: file.inode.1, mode: file.mode, modified: file.modified, backup })
+    }
+
+    fn add_file_steps(
+        &mut self,
+        tracker: &mut Tracker,
+        file: &Wanted,
+        staying: &HashSet<&&Name>,
+    ) -> io::Result<()> {
+        let first =
+            *file.names.iter().find(|name| staying.contains(name)).unwrap_or(&file.names[0]);
+        match &file.source {
+            None => self.steps.push(Step::Create(first.clone())),
+            Some(_) if staying.contains(&first) => {}
+            Some((_, path)) => {
+                // Its present name may be gone by the time that it is needed.
+                let carrier = self.temporary(tracker)?;
+                self.root.link_or_copy(path, &carrier)?;
+                self.steps.push(Step::Link(first.clone(), carrier));
+            }
+        }
+        if file.needs_writing {
+            self.steps.push(Step::Write(first.clone(), file.version.clone()));
+        }
+        self.steps.push(Step::SetAttributes(first.clone(), file.version.clone()));
+        for &name in file.names.iter().filter(|&name| *name != first && !staying.contains(name)) {
+            self.steps.push(Step::Link(name.clone(), first.to_path_buf()));
+        }
+        Ok(())
+    }
+
+    fn temporary(&mut self, tracker: &mut Tracker) -> io::Result<PathBuf> {
+        let path = tracker.scratch.fresh_name()?;
+        self.temporaries.push(path.clone());
+        Ok(path)
+    }
+
+    fn remove_temporaries(&self) {
+        for path in &self.temporaries {
+            let _ = self.root.remove(path);
+        }
+    }
+
+    /// Clears up after `prepare` failed.
+    fn abandon(&self, error: io::Error) -> io::Error {
+        self.remove_temporaries();
+        if let Some(folder) = &self.aside.folder {
+            let _ = self.root.remove_tree(folder);
+        }
+        for (name, mode) in self.opened.iter().rev() {
+            let _ = self.root.set_mode(name, *mode);
+        }
+        error
+    }
+}
+
+impl Step {
+    fn run(&self, root: &Root) -> io::Result<()> {
+        let (name, outcome) = match self {
+            Self::Remove(name) => (name, root.remove(name)),
+            Self::MakeFolder(name) => (name, root.make_folder(name)),
+            Self::Symlink(name, target) => (name, root.symlink(target, name)),
+            Self::Create(name) => (name, root.create(name).map(drop)),
+            Self::Link(name, from) => (name, root.link_or_copy(from, name)),
+            Self::Write(name, version) => {
+                let file = root.force_open(name, OFlags::RDWR);
+                (name, file.and_then(|file| version.content.write_to(&file)))
+            }
+            // The time too: a process that wakes judges its open files by size and time.
+            Self::SetAttributes(name, version) => {
+                (name, root.set_attributes(name, version.mode, version.modified))
+            }
+            Self::SetMode(name, mode) => (name, root.set_mode(name, *mode)),
+        };
+        outcome.map_err(at(name))
+    }
+}
+
+/// Groups hard links, and finds each file an inode: its own if that still exists, so that open
+/// handles stay good, or else the one that has its name now.
+fn wanted_files<'a>(tracker: &Tracker, moves: &'a Moves, pins: &[Arc<Pin>]) -> Vec<Wanted<'a>> {
+    let mut groups = BTreeMap::new();
+    for (name, version) in moves.iter().filter_map(|(name, delta)| Some((name, delta.then.file()?)))
+    {
+        let key = (version.inode, version.content.identity(), version.mode);
+        let new = || Wanted { version, names: Vec::new(), source: None, needs_writing: true };
+        groups.entry(key).or_insert_with(new).names.push(name);
+    }
+    let mut files: Vec<Wanted> = groups.into_values().collect();
+    let is_ours = |node: &Node| node.names.iter().all(|name| moves.contains_key(name));
+    let mut taken = HashSet::new();
+    for file in &mut files {
+        let inode = file.version.inode;
+        let path = match tracker.nodes.get(&inode) {
+            Some(node) if is_ours(node) || node.version == *file.version => Some(&*node.names[0]),
+            Some(_) => None,
+            None => {
+                pins.iter().find(|pin| pin.inode == inode && pin.is_intact()).map(|pin| &*pin.path)
+            }
+        };
+        file.source = path.filter(|_| taken.insert(inode)).map(|path| (inode, path.to_owned()));
+    }
+    for file in &mut files {
+        if file.source.is_none()
+            && let Some(node) = inode_at(moves, file.names[0]).and_then(|at| tracker.nodes.get(&at))
+            // Writing must not reach a link outside the workspace.
+            && node.stamp.links == node.names.len() as u64
+            && is_ours(node)
+            && taken.insert(node.stamp.inode)
+        {
+            file.source = Some((node.stamp.inode, file.names[0].to_path_buf()));
+        }
+        let node = file.source.as_ref().and_then(|(inode, _)| tracker.nodes.get(inode));
+        file.needs_writing =
+            node.is_none_or(|node| !node.version.content.has_bytes_of(&file.version.content));
+    }
+    files
+}
+
+fn inode_at(moves: &Moves, name: &Path) -> Option<Inode> {
+    Some(moves.get(name)?.now.file()?.inode)
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,267 @@
+//! Keeps the timeline in step with the disk: decides where to look, and whose change it is.
+
+mod budget;
+mod clock;
+mod visit;
+
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
+use std::mem;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use self::budget::Eviction;
+use self::clock::FileSystem;
+use self::visit::Reach;
+use crate::history::Options;
+use crate::holders::held_for_writing;
+use crate::report::Gap;
+use crate::root::Root;
+use crate::scratch::{Pin, Scratch};
+use crate::state::{Inode, Name, Stamp, Time, Version};
+use crate::store::{Content, Store};
+use crate::timeline::{Author, Tick, Timeline};
+use crate::watch::{Hint, News, Watcher};
+
+/// Past this many paths the history is given up, since it would take too much memory.
+pub(crate) const MAX_PATHS: usize = 1_000_000;
+
+const MAX_DOUBTS: usize = 4096;
+
+pub(crate) struct Tracker {
+    pub(crate) root: Arc<Root>,
+    pub(crate) store: Arc<Store>,
+    pub(crate) scratch: Scratch,
+    pub(crate) watcher: Watcher,
+    pub(crate) timeline: Timeline,
+    pub(crate) nodes: HashMap<Inode, Node>,
+    /// The last tick at which anything changed.
+    pub(crate) tick: Tick,
+    /// Files that cells wrote and that could not be copied, until that is reported.
+    pub(crate) gaps: HashMap<PathBuf, Gap>,
+    /// Files to copy once the disk has room.
+    pub(crate) starved: HashSet<Inode>,
+    /// Set whenever the tracker itself opens a file.
+    pub(crate) has_read: bool,
+    /// Files that a process has open or mapped for writing, each with its pin.
+    held: HashMap<Inode, Option<Arc<Pin>>>,
+    doubts: Vec<Doubt>,
+    file_system: FileSystem,
+    processes: Box<dyn Fn() -> Vec<i32> + Send>,
+}
+
+/// A regular file that exists now.
+pub(crate) struct Node {
+    pub(crate) names: Vec<Name>,
+    pub(crate) stamp: Stamp,
+    pub(crate) version: Arc<Version>,
+    /// Whether any further write is sure to change the stamp.
+    is_settled: bool,
+    is_written: bool,
+}
+
+/// Paths whose author is known, whoever is running a cell.
+pub(crate) struct Claim {
+    pub(crate) author: Author,
+    /// With the contents that each probably has, which then need no second copy.
+    pub(crate) paths: HashMap<Name, Option<Content>>,
+}
+
+impl Tracker {
+    /// Lists the whole tree. Contents are left for `baseline` to copy.
+    pub(crate) fn scan(root: Arc<Root>, options: Options) -> Self {
+        let file_system = FileSystem::of(&root);
+        let watches = if file_system == FileSystem::Remote { 0 } else { options.watches };
+        let mut tracker = Self {
+            store: Store::new(root.clone(), options.budget),
+            scratch: Scratch::new(root.clone()),
+            watcher: Watcher::new(root.path.clone(), watches),
+            root,
+            timeline: Timeline::default(),
+            nodes: HashMap::new(),
+            tick: 0,
+            gaps: HashMap::new(),
+            starved: HashSet::new(),
+            has_read: false,
+            held: HashMap::new(),
+            doubts: Vec::new(),
+            file_system,
+            processes: options.processes,
+        };
+        let mut pass = Pass { is_first: true, ..Pass::new(0, Author::Outside) };
+        tracker.visit(&mut pass, &top(), Reach::Everything);
+        tracker
+    }
+
+    /// Whether `sync` would be over in a moment.
+    pub(crate) fn is_quiet(&mut self) -> bool {
+        self.watcher.drain();
+        let news = &self.watcher.news;
+        news.paths.is_empty()
+            && news.files.is_empty()
+            && !(news.opened || news.overflowed)
+            && self.watcher.polled.is_empty()
+            && self.held.is_empty()
+            && self.starved.is_empty()
+    }
+
+    /// Records what has changed since the last call as the work of `author`.
+    pub(crate) fn sync(&mut self, author: Author, claim: Option<Claim>) {
+        if claim.is_none() && self.is_quiet() {
+            return;
+        }
+        let mut news = self.watcher.take();
+        let mut pass = Pass { claim, ..Pass::new(self.tick + 1, author) };
+        for name in pass.claim.iter().flat_map(|claim| claim.paths.keys()) {
+            news.paths.entry(name.clone()).or_default();
+        }
+        self.suspect_files(&mut pass, &news);
+        if news.overflowed {
+            self.visit(&mut pass, &top(), Reach::Everything);
+        }
+        for (name, hint) in &news.paths {
+            let reach = if hint.replaced { Reach::Everything } else { Reach::Itself };
+            self.visit(&mut pass, name, reach);
+        }
+        for name in self.watcher.polled.clone() {
+            self.visit(&mut pass, &name, Reach::Children);
+        }
+        self.finish(pass);
+        if news.fleeting && self.watcher.files_watched() < self.nodes.len() {
+            self.tick += 1;
+            self.doubts.push(Doubt { until: clock::now(), tick: self.tick, author });
+            if self.doubts.len() > MAX_DOUBTS {
+                self.resolve_doubts();
+            }
+        }
+    }
+
+    /// Looks for writes through hard links that came and went unseen. That means a look at every
+    /// file, and any temporary file raises the doubt, so it waits until a restore needs the answer.
+    pub(crate) fn resolve_doubts(&mut self) {
+        if !self.doubts.is_empty() {
+            let doubts = mem::take(&mut self.doubts);
+            let mut pass = Pass { doubts, ..Pass::new(self.tick + 1, Author::Outside) };
+            self.visit(&mut pass, &top(), Reach::Everything);
+            self.finish(pass);
+        }
+    }
+
+    pub(crate) fn pins(&self) -> Vec<Arc<Pin>> {
+        self.held.values().flatten().cloned().collect()
+    }
+
+    /// Works out which files may have been written, whatever their names are now.
+    fn suspect_files(&mut self, pass: &mut Pass, news: &News) {
+        let mut suspects: Vec<(Inode, Hint)> = news.files.clone().into_iter().collect();
+        for (name, &hint) in &news.paths {
+            suspects.extend(self.timeline.get(name).file().map(|file| (file.inode, hint)));
+        }
+        suspects.extend(self.held.keys().map(|&inode| (inode, Hint::default())));
+        if news.opened || news.overflowed || !self.watcher.polled.is_empty() {
+            let held = held_for_writing(&self.root, &(self.processes)());
+            self.held.retain(|inode, _| held.contains(inode));
+            for inode in held {
+                if let Entry::Vacant(entry) = self.held.entry(inode) {
+                    entry.insert(None);
+                    suspects.push((inode, Hint { closed: true, ..Hint::default() }));
+                }
+            }
+        }
+        if !self.starved.is_empty() && !self.store.is_disk_full() {
+            for inode in self.starved.drain() {
+                self.nodes.entry(inode).and_modify(|node| node.is_settled = false);
+                pass.suspects.push(inode);
+            }
+        }
+        for (inode, hint) in suspects {
+            if let Some(node) = self.nodes.get_mut(&inode) {
+                node.is_written |= hint.written;
+                node.is_settled &= !hint.written;
+                node.is_settled &= !hint.closed || self.file_system.stamps_mapped_writes();
+                pass.suspects.push(inode);
+            }
+        }
+    }
+
+    fn finish(&mut self, mut pass: Pass) {
+        let mut done = HashSet::new();
+        while let Some(inode) = pass.suspects.pop() {
+            let Some(node) = self.nodes.get(&inode).filter(|_| done.insert(inode)) else {
+                continue;
+            };
+            // One name brings the node up to date. The others only need to follow it.
+            for name in node.names.clone() {
+                let version = &self.nodes[&inode].version;
+                if !pass.seen.contains(&inode) || self.timeline.get(&name).file() != Some(version) {
+                    self.visit(&mut pass, &name, Reach::Itself);
+                }
+            }
+        }
+        for inode in pass.unlinked {
+            if self.nodes.get(&inode).is_some_and(|node| node.names.is_empty()) {
+                self.nodes.remove(&inode);
+                self.watcher.forget_file(inode);
+            }
+        }
+        self.held.retain(|inode, _| self.nodes.contains_key(inode));
+        if pass.has_changes {
+            self.tick = pass.tick;
+        }
+    }
+}
+
+/// One look at the tree.
+struct Pass {
+    tick: Tick,
+    author: Author,
+    claim: Option<Claim>,
+    doubts: Vec<Doubt>,
+    is_first: bool,
+    has_changes: bool,
+    /// Files whose nodes are up to date.
+    seen: HashSet<Inode>,
+    /// Files all of whose names need a visit.
+    suspects: Vec<Inode>,
+    /// Files that lost a name. Their nodes stay until the end, in case it was a rename.
+    unlinked: Vec<Inode>,
+    eviction: Option<Eviction>,
+}
+
+/// A stretch of time in which a file may have been written unseen.
+struct Doubt {
+    until: Time,
+    tick: Tick,
+    author: Author,
+}
+
+impl Pass {
+    fn new(tick: Tick, author: Author) -> Self {
+        Self {
+            tick,
+            author,
+            claim: None,
+            doubts: Vec::new(),
+            is_first: false,
+            has_changes: false,
+            seen: HashSet::new(),
+            suspects: Vec::new(),
+            unlinked: Vec::new(),
+            eviction: None,
+        }
+    }
+
+    /// When and by whom `name` was changed, given the time that its file shows.
+    fn blame(&self, name: &Name, changed: Option<Time>) -> (Tick, Author) {
+        let doubt = changed.and_then(|time| self.doubts.iter().find(|doubt| time <= doubt.until));
+        match (doubt, &self.claim) {
+            (Some(doubt), _) => (doubt.tick, doubt.author),
+            (_, Some(claim)) if claim.paths.contains_key(name) => (self.tick, claim.author),
+            _ => (self.tick, self.author),
+        }
+    }
+}
+
+fn top() -> Name {
+    Path::new("").into()
+}

@@ -1,0 +1,200 @@
+//! Turns inotify's events into places to look.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ffi::OsStr;
+use std::mem::{self, MaybeUninit};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use rustix::io::Errno;
+
+use crate::state::{Inode, Name};
+
+/// A folder's watch misses writes through a hard link that lies elsewhere. A file's own watch does
+/// not, but watches are scarce and shared with the user's other programs.
+const FILE_WATCHES: usize = 2048;
+
+/// A busy writer could otherwise keep one drain going for ever.
+const EVENTS_PER_DRAIN: usize = 100_000;
+
+pub(crate) struct Watcher {
+    root: PathBuf,
+    inotify: Option<OwnedFd>,
+    limit: usize,
+    targets: HashMap<i32, Target>,
+    folders: HashMap<Name, i32>,
+    files: HashMap<Inode, i32>,
+    /// Folders with no watch, which have to be listed each time.
+    pub(crate) polled: BTreeSet<Name>,
+    pub(crate) news: News,
+}
+
+#[derive(Default)]
+pub(crate) struct News {
+    pub(crate) paths: BTreeMap<Name, Hint>,
+    pub(crate) files: HashMap<Inode, Hint>,
+    /// A file was opened or closed, so those held for writing may be different ones.
+    pub(crate) opened: bool,
+    /// A name came and went. It may have been a hard link through which a file was written.
+    pub(crate) fleeting: bool,
+    pub(crate) overflowed: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Hint {
+    /// Something else may stand at the path now, so all beneath it is in question.
+    pub(crate) replaced: bool,
+    pub(crate) written: bool,
+    /// Closed after being open for writing, which is all that a mapping shows.
+    pub(crate) closed: bool,
+}
+
+impl Watcher {
+    /// With a `limit` of zero, or where inotify is not to be had, every folder is polled.
+    pub(crate) fn new(root: PathBuf, limit: usize) -> Self {
+        let flags = CreateFlags::CLOEXEC | CreateFlags::NONBLOCK;
+        Self {
+            root,
+            inotify: (limit > 0).then(|| inotify::init(flags).ok()).flatten(),
+            limit,
+            targets: HashMap::new(),
+            folders: HashMap::new(),
+            files: HashMap::new(),
+            polled: BTreeSet::new(),
+            news: News::default(),
+        }
+    }
+
+    pub(crate) fn files_watched(&self) -> usize {
+        self.files.len()
+    }
+
+    pub(crate) fn watch_folder(&mut self, name: &Name) {
+        let flags = WatchFlags::CREATE
+            | WatchFlags::DELETE
+            | WatchFlags::MOVE
+            | WatchFlags::MOVE_SELF
+            | WatchFlags::ONLYDIR;
+        let watch = self.add(name, flags);
+        if watch.is_none() || self.folders.get(name) != watch.as_ref() {
+            self.forget_folder(name);
+        }
+        if let Some(watch) = watch {
+            self.folders.insert(name.clone(), watch);
+            self.targets.insert(watch, Target::Folder(name.clone()));
+        } else {
+            self.polled.insert(name.clone());
+        }
+    }
+
+    pub(crate) fn forget_folder(&mut self, name: &Name) {
+        self.polled.remove(name);
+        // A folder that was renamed has taken its watch along.
+        if let Some(watch) = self.folders.remove(name)
+            && matches!(self.targets.get(&watch), Some(Target::Folder(owner)) if owner == name)
+        {
+            self.remove(watch);
+        }
+    }
+
+    pub(crate) fn watch_file(&mut self, path: &Path, inode: Inode, has_links: bool) {
+        let allowance = if has_links { self.limit / 2 } else { FILE_WATCHES.min(self.limit / 8) };
+        if self.files.len() < allowance
+            && !self.files.contains_key(&inode)
+            // MASK_ADD spares a folder's watch, should a folder have just taken this path.
+            && let Some(watch) = self.add(path, WatchFlags::MASK_ADD)
+            && !self.targets.contains_key(&watch)
+        {
+            self.files.insert(inode, watch);
+            self.targets.insert(watch, Target::File(inode));
+        }
+    }
+
+    pub(crate) fn forget_file(&mut self, inode: Inode) {
+        if let Some(watch) = self.files.remove(&inode) {
+            self.remove(watch);
+        }
+    }
+
+    /// Moves the kernel's queue into `news`.
+    pub(crate) fn drain(&mut self) {
+        let Some(inotify) = self.inotify.take() else { return };
+        let mut buffer = [MaybeUninit::uninit(); 16 << 10];
+        let mut reader = inotify::Reader::new(&inotify, &mut buffer);
+        for count in 0.. {
+            if count > EVENTS_PER_DRAIN && reader.is_buffer_empty() {
+                break;
+            }
+            match reader.next() {
+                Ok(event) => {
+                    let child = event.file_name().map(|name| OsStr::from_bytes(name.to_bytes()));
+                    self.note(event.wd(), event.events(), child);
+                }
+                Err(Errno::INTR) => {}
+                Err(error) => {
+                    self.news.overflowed |= error != Errno::AGAIN;
+                    break;
+                }
+            }
+        }
+        self.inotify = Some(inotify);
+    }
+
+    pub(crate) fn take(&mut self) -> News {
+        self.drain();
+        mem::take(&mut self.news)
+    }
+
+    fn note(&mut self, watch: i32, flags: ReadFlags, child: Option<&OsStr>) {
+        let news = &mut self.news;
+        news.overflowed |= flags.contains(ReadFlags::QUEUE_OVERFLOW);
+        news.opened |= flags == ReadFlags::OPEN || flags == ReadFlags::CLOSE_WRITE;
+        if flags.contains(ReadFlags::OPEN) {
+            return;
+        }
+        let hint = match self.targets.get(&watch) {
+            Some(Target::Folder(name)) => {
+                let name = child.map_or_else(|| name.clone(), |child| name.join(child).into());
+                news.paths.entry(name).or_default()
+            }
+            Some(Target::File(inode)) => news.files.entry(*inode).or_default(),
+            None => return,
+        };
+        news.fleeting |= hint.replaced && flags.contains(ReadFlags::DELETE);
+        hint.written |= flags.contains(ReadFlags::MODIFY);
+        hint.closed |= flags.contains(ReadFlags::CLOSE_WRITE);
+        hint.replaced |= flags.intersects(
+            ReadFlags::CREATE | ReadFlags::MOVED_TO | ReadFlags::MOVE_SELF | ReadFlags::IGNORED,
+        );
+        if flags.contains(ReadFlags::IGNORED)
+            && let Some(Target::File(inode)) = self.targets.remove(&watch)
+        {
+            self.files.remove(&inode);
+        }
+    }
+
+    fn add(&self, path: &Path, flags: WatchFlags) -> Option<i32> {
+        let inotify = self.inotify.as_ref().filter(|_| self.targets.len() < self.limit)?;
+        let always = WatchFlags::MODIFY
+            | WatchFlags::ATTRIB
+            | WatchFlags::OPEN
+            | WatchFlags::CLOSE_WRITE
+            | WatchFlags::DONT_FOLLOW;
+        inotify::add_watch(inotify, self.root.join(path), flags | always).ok()
+    }
+
+    fn remove(&mut self, watch: i32) {
+        self.targets.remove(&watch);
+        if let Some(inotify) = &self.inotify {
+            // The kernel has already dropped the watch of anything that was deleted.
+            let _ = inotify::remove_watch(inotify, watch);
+        }
+    }
+}
+
+enum Target {
+    Folder(Name),
+    File(Inode),
+}
