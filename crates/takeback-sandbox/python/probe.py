@@ -67,7 +67,7 @@ def describe():  # type: () -> dict[str, object]
         prefix=os.path.realpath(sys.prefix),
         site_folders=[os.path.realpath(folder) for folder in folders],
         import_paths=[path for path in sys.path + editable if os.path.exists(path)],
-        distributions=distributions(folders),
+        distributions=distributions(sys.path),
     )
     return description
 

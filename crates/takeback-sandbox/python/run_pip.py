@@ -16,6 +16,7 @@ import sysconfig
 import tempfile
 import urllib.parse
 import urllib.request
+import zipfile
 from html.parser import HTMLParser
 
 WHEEL = re.compile(r"pip-(\d+(?:\.\d+)*)-py3-none-any\.whl$")
@@ -24,7 +25,10 @@ WHEEL = re.compile(r"pip-(\d+(?:\.\d+)*)-py3-none-any\.whl$")
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         if importlib.util.find_spec("pip") is None:
-            sys.path.insert(0, local_wheel() or download_wheel(folder))
+            with zipfile.ZipFile(local_wheel() or download_wheel(folder)) as wheel:
+                # Without its metadata, or pip would think that it is installed already.
+                wheel.extractall(folder, [n for n in wheel.namelist() if n.startswith("pip/")])
+            sys.path.insert(0, folder)
         runpy.run_module("pip", run_name="__main__", alter_sys=True)
 
 

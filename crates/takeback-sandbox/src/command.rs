@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::{BufRead, BufReader};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Context, ensure};
 
@@ -14,7 +14,7 @@ const LINES_IN_ERROR: usize = 12;
 pub(crate) fn run_reporting(mut command: Command, report: &Report) -> anyhow::Result<()> {
     let name = command.get_program().to_string_lossy().into_owned();
     let (reader, writer) = std::io::pipe()?;
-    command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
+    command.stdout(writer.try_clone()?).stderr(writer);
     #[cfg(target_os = "linux")]
     end_with_this_thread(&mut command);
     let mut child = command.spawn().with_context(|| format!("cannot run '{name}'"))?;

@@ -94,6 +94,16 @@ impl DataFolder {
         Ok(Lease { path, shelf, lock })
     }
 
+    /// A fresh scratch folder. An earlier one for the same `id` may still be on its way out.
+    pub(crate) fn scratch(&self, id: &str) -> anyhow::Result<Lease> {
+        self.lease(Shelf::Scratch, &format!("{id}-{:08x}", uuid::Uuid::new_v4().as_fields().0))
+    }
+
+    pub(crate) fn is_leased(&self, shelf: Shelf, name: &str) -> bool {
+        let lock = File::open(lock_path(&self.root.join(shelf.name()).join(name)));
+        lock.is_ok_and(|lock| lock.try_lock().is_err())
+    }
+
     /// The folder to show as `/app`, with a lease if it is one of ours.
     pub(crate) fn workspace(
         &self,

@@ -1,54 +1,77 @@
-//! The kernel's environment variables, which are the same on every back end.
+//! The layout and variables that a kernel finds, which are the same on every back end.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use crate::{PackageIndex, Settings};
+use crate::{Guest, PackageIndex, Settings};
 
-const SYSTEM_PROGRAMS: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub(crate) const PROGRAM: &str = "/opt/takeback/bin/takeback";
+pub(crate) const ENVIRONMENT: &str = "/opt/takeback/environment";
+pub(crate) const LAYER: &str = "/opt/takeback/python";
+pub(crate) const CERTIFICATES: &str = "/opt/takeback/certificates.pem";
+pub(crate) const HOME: &str = "/home/takeback";
 
 /// The name of the account that cells run as.
 pub(crate) const USER: &str = "takeback";
 
+const SYSTEM_PROGRAMS: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
 /// Where things are, as the kernel sees them.
-pub(crate) struct Places<'a> {
+pub(crate) struct Places {
     /// The virtual environment that `pip install` writes to.
-    pub layer: &'a Path,
+    pub layer: PathBuf,
     /// Folders of commands, to come between the layer's and the system's.
     pub programs: Vec<PathBuf>,
-    pub home: &'a Path,
-    pub temporary: &'a Path,
-    pub certificates: Option<&'a Path>,
+    pub home: PathBuf,
+    pub temporary: PathBuf,
+    pub certificates: Option<PathBuf>,
 }
 
-/// The whole environment. Nothing in it comes from the server's own but pip's index settings.
-pub(crate) fn environment(
-    places: &Places,
-    settings: &Settings,
-    index: &PackageIndex,
-) -> BTreeMap<String, String> {
-    let text = |path: &Path| path.to_string_lossy().into_owned();
-    let mut programs = vec![text(&places.layer.join("bin"))];
-    programs.extend(places.programs.iter().map(|folder| text(folder)));
-    programs.push(SYSTEM_PROGRAMS.to_owned());
-
-    let mut variables = index.variables(settings.index_credentials);
-    let mut set = |name: &str, value: String| variables.insert(name.to_owned(), value);
-    set("PATH", programs.join(":"));
-    set("VIRTUAL_ENV", text(places.layer));
-    set("HOME", text(places.home));
-    set("TMPDIR", text(places.temporary));
-    set("USER", USER.into());
-    set("LANG", "C.UTF-8".into());
-    set("PIP_DISABLE_PIP_VERSION_CHECK", "1".into());
-    set("PIP_NO_INPUT", "1".into());
-    // The home folder goes with the sandbox, so a cache in it would only double the disk used.
-    set("PIP_NO_CACHE_DIR", "1".into());
-    if let Some(certificates) = places.certificates {
-        for name in ["PIP_CERT", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"] {
-            set(name, text(certificates));
+impl Places {
+    /// The places in a sandbox that has a file tree of its own.
+    pub(crate) fn standard(has_certificates: bool) -> Self {
+        Self {
+            layer: LAYER.into(),
+            programs: vec![Path::new(ENVIRONMENT).join("bin")],
+            home: HOME.into(),
+            temporary: "/tmp".into(),
+            certificates: has_certificates.then(|| CERTIFICATES.into()),
         }
     }
-    variables.extend(settings.environment.clone());
-    variables
+
+    /// None of the variables comes from the server's own, but for pip's index settings.
+    pub(crate) fn guest(
+        &self,
+        workspace: &Path,
+        settings: &Settings,
+        index: &PackageIndex,
+    ) -> Guest {
+        let text = |path: &Path| path.to_string_lossy().into_owned();
+        let mut programs = vec![text(&self.layer.join("bin"))];
+        programs.extend(self.programs.iter().map(|folder| text(folder)));
+        programs.push(SYSTEM_PROGRAMS.to_owned());
+
+        let mut environment = index.variables(settings.index_credentials);
+        let mut set = |name: &str, value: String| environment.insert(name.to_owned(), value);
+        set("PATH", programs.join(":"));
+        set("VIRTUAL_ENV", text(&self.layer));
+        set("HOME", text(&self.home));
+        set("TMPDIR", text(&self.temporary));
+        set("USER", USER.into());
+        set("LANG", "C.UTF-8".into());
+        set("PIP_DISABLE_PIP_VERSION_CHECK", "1".into());
+        set("PIP_NO_INPUT", "1".into());
+        // The home folder goes with the sandbox, so a cache in it would only double the disk used.
+        set("PIP_NO_CACHE_DIR", "1".into());
+        if let Some(certificates) = &self.certificates {
+            for name in ["PIP_CERT", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"] {
+                set(name, text(certificates));
+            }
+        }
+        environment.extend(settings.environment.clone());
+        Guest {
+            python: self.layer.join("bin/python"),
+            workspace: workspace.to_owned(),
+            environment,
+        }
+    }
 }

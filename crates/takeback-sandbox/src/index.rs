@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
 use url::Url;
 
 /// pip's default index, and the host that serves its files.
@@ -21,9 +22,9 @@ const OPTIONS: [&str; 8] = [
 ];
 
 /// The host pip's index options, from its configuration files and variables.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct PackageIndex {
-    options: BTreeMap<&'static str, String>,
+    options: BTreeMap<String, String>,
 }
 
 impl PackageIndex {
@@ -79,6 +80,10 @@ impl PackageIndex {
             .find_map(|path| path.canonicalize().ok().filter(|path| path.is_file()))
     }
 
+    pub(crate) fn set_certificates(&mut self, path: &str) {
+        self.options.insert("cert".to_owned(), path.to_owned());
+    }
+
     /// Host folders that serve as an index or hold wheels.
     pub(crate) fn folders(&self) -> Vec<PathBuf> {
         let options = ["index-url", "extra-index-url", "find-links"];
@@ -124,7 +129,7 @@ impl PackageIndex {
                 .or_else(|| in_section("install"))
                 .or_else(|| in_section("global"));
             if let Some(value) = value.filter(|value| !value.trim().is_empty()) {
-                options.insert(option, value.trim().to_owned());
+                options.insert(option.to_owned(), value.trim().to_owned());
             }
         }
         Self { options }

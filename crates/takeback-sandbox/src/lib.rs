@@ -3,6 +3,7 @@
 mod backend;
 mod command;
 mod data;
+mod docker;
 #[cfg(target_os = "linux")]
 mod enter;
 mod guest;
@@ -10,19 +11,24 @@ mod index;
 #[cfg(target_os = "linux")]
 mod local;
 pub mod network;
+mod plan;
 mod protect;
-#[cfg(target_os = "linux")]
 mod python;
 mod settings;
+mod text;
+mod variables;
+mod watch;
 
 pub use backend::{Backend, Guest, Launched, Report, Request};
 pub use data::DataFolder;
+pub use docker::{DEFAULT_BASE, DEFAULT_TAG, Docker, build_image, read_dependencies};
 #[cfg(target_os = "linux")]
 pub use enter::enter;
 pub use index::PackageIndex;
 #[cfg(target_os = "linux")]
-pub use local::{Local, Unconfined};
+pub use local::{Fallback, Local, Unconfined};
 pub use settings::{Bind, Settings};
+pub use variables::{parse_variable, read_variables};
 
 /// Where a sandbox with a file tree of its own sees its workspace.
 pub const GUEST_WORKSPACE: &str = "/app";

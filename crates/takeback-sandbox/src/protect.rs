@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
 
-use crate::Bind;
+use crate::{Bind, DataFolder, Settings};
 
 /// What to mount over a guest path, weakest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,11 +18,53 @@ pub(crate) enum Protection {
 }
 
 /// A mount to make over a path that a bind shows.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Cover {
     pub host: PathBuf,
     pub guest: PathBuf,
     pub protection: Protection,
+}
+
+/// What every back end protects, with its links resolved. `program` is takeback's own.
+pub(crate) fn paths(
+    settings: &Settings,
+    data: &DataFolder,
+    program: &Path,
+) -> Vec<(PathBuf, Protection)> {
+    let hidden = settings.hidden.iter().map(PathBuf::as_path).chain([data.path()]);
+    let read_only = settings.read_only.iter().map(PathBuf::as_path).chain([program]);
+    (hidden.map(|path| (resolve(path), Protection::Hidden)))
+        .chain(read_only.map(|path| (resolve(path), Protection::ReadOnly)))
+        .collect()
+}
+
+/// The mounts that protect `paths` wherever `binds` show them.
+pub(crate) fn all_covers(
+    binds: &[Bind],
+    paths: &[(PathBuf, Protection)],
+) -> anyhow::Result<Vec<Cover>> {
+    let mut all = Vec::new();
+    for bind in binds {
+        for cover in covers(bind, paths)? {
+            // Where another bind lies over the path, this one does not show it.
+            let lies_between = |other: &Bind| {
+                other.guest != bind.guest
+                    && other.guest.starts_with(&bind.guest)
+                    && cover.guest.starts_with(&other.guest)
+            };
+            let exists = cover.host.exists();
+            if binds.iter().any(lies_between) || !exists && !bind.writable {
+                continue;
+            }
+            ensure!(
+                exists,
+                "'{}' must be kept from the sandbox, but does not exist yet; create it first",
+                cover.host.display()
+            );
+            all.push(cover);
+        }
+    }
+    Ok(all)
 }
 
 /// The mounts that protect `paths` within one bind, outermost first. Paths must be resolved.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Component, PathBuf};
 use std::str::FromStr;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{bail, ensure};
 
 /// How a back end sets up its sandboxes.
 #[derive(Clone, Debug)]
@@ -60,9 +60,24 @@ impl Settings {
         self.processes.saturating_mul(2)
     }
 
+    /// The same for memory, where a container gives one. It counts `/dev/shm` too.
+    pub fn hard_memory_limit(&self) -> Option<u64> {
+        Some(self.memory?.saturating_add(self.shared_memory()).saturating_add(256 << 20))
+    }
+
     /// The size of `/dev/shm`, whose files belong to no process and so escape the supervisor.
     pub fn shared_memory(&self) -> u64 {
         self.memory.map_or(1 << 30, |memory| (memory / 2).max(1 << 20))
+    }
+}
+
+impl Bind {
+    pub(crate) fn read_only(host: impl Into<PathBuf>, guest: impl Into<PathBuf>) -> Self {
+        Self { host: host.into(), guest: guest.into(), writable: false }
+    }
+
+    pub(crate) fn writable(host: impl Into<PathBuf>, guest: impl Into<PathBuf>) -> Self {
+        Self { writable: true, ..Self::read_only(host, guest) }
     }
 }
 
@@ -93,12 +108,11 @@ impl FromStr for Bind {
             (Some(rest), Some(home)) => home.join(rest),
             _ => PathBuf::from(host),
         };
-        match host.canonicalize() {
+        // Also as in ipybox, a folder for results need not exist yet.
+        let made = if writable && !host.exists() { std::fs::create_dir(&host) } else { Ok(()) };
+        match made.and_then(|()| host.canonicalize()) {
             Ok(host) => Ok(Self { host, guest, writable }),
-            Err(error) => {
-                let message = format!("cannot find the host path '{}': {error}", host.display());
-                Err(error).context(message)
-            }
+            Err(error) => bail!("cannot use the host path '{}': {error}", host.display()),
         }
     }
 }

@@ -5,15 +5,15 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::fd::FromRawFd;
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
-use super::check;
-use super::plan::Plan;
+use super::{check, sockets};
 
 /// How long the supervisor has to end by itself once the server has gone.
 const GRACE: Duration = Duration::from_secs(1);
@@ -42,60 +42,74 @@ impl Keeper {
         set_signal_mask(&[]).map(drop)
     }
 
-    pub(super) fn keep(self, supervisor: Pid, plan: &Plan) -> ! {
+    /// Also answers the sandbox's `requests` for sockets, if it makes any.
+    pub(super) fn keep(self, supervisor: Pid, requests: Option<OwnedFd>, scratch: &Path) -> ! {
         // The server must see the stream end when the supervisor does.
         if let Ok(null) = File::options().write(true).open("/dev/null") {
             let _ = rustix::stdio::dup2_stdout(null);
         }
-        if let Err(error) = self.wait(supervisor) {
+        if let Err(error) = self.wait(supervisor, requests) {
             eprintln!("takeback: cannot watch a sandbox, so it is ended: {error}");
         }
         end_descendants();
         // What is left after a failure is swept by a later server.
-        let _ = crate::data::remove_entry(&plan.scratch);
+        let _ = crate::data::remove_entry(scratch);
         std::process::exit(0)
     }
 
     /// Returns when the supervisor has ended, or should be ended.
-    fn wait(&self, supervisor: Pid) -> io::Result<()> {
+    fn wait(&self, supervisor: Pid, requests: Option<OwnedFd>) -> io::Result<()> {
         let stream = io::stdin();
         let mut deadline: Option<Instant> = None;
         loop {
-            // With no events asked for, only a hang-up is reported, and no input is disturbed.
-            let mut watched = vec![
-                PollFd::new(&self.signals, PollFlags::IN),
-                PollFd::new(&stream, PollFlags::empty()),
-            ];
-            watched.truncate(if deadline.is_some() { 1 } else { 2 });
+            let mut watched = vec![PollFd::new(&self.signals, PollFlags::IN)];
+            if deadline.is_none() {
+                // With no events asked for, only a hang-up is reported, and no input is disturbed.
+                watched.push(PollFd::new(&stream, PollFlags::empty()));
+                watched
+                    .extend(requests.iter().map(|requests| PollFd::new(requests, PollFlags::IN)));
+            }
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             match poll(&mut watched, left.and_then(|left| Timespec::try_from(left).ok()).as_ref()) {
                 Ok(0) => return Ok(()),
                 Err(Errno::INTR) => continue,
                 result => result?,
             };
-            if watched.get(1).is_some_and(|stream| !stream.revents().is_empty()) {
+            let events =
+                |position: usize| watched.get(position).map_or(PollFlags::empty(), PollFd::revents);
+            if !events(0).is_empty() && self.signal_is_final(supervisor)? {
+                return Ok(());
+            }
+            if !events(1).is_empty() {
                 deadline = Some(Instant::now() + GRACE);
             }
-            if !watched[0].revents().is_empty() {
-                let mut record = [0; size_of::<libc::signalfd_siginfo>()];
-                (&self.signals).read_exact(&mut record)?;
-                if !record.starts_with(&libc::SIGCHLD.to_ne_bytes()) {
-                    return Ok(());
-                }
-                while let Some((child, _)) = process::wait(WaitOptions::NOHANG)? {
-                    if child == supervisor {
-                        return Ok(());
-                    }
-                }
+            if let Some(requests) = requests.as_ref().filter(|_| events(2).contains(PollFlags::IN))
+            {
+                let _ = sockets::answer(requests);
             }
         }
+    }
+
+    /// Takes one signal, and says whether it asks for the end or tells of the supervisor's.
+    fn signal_is_final(&self, supervisor: Pid) -> io::Result<bool> {
+        let mut record = [0; size_of::<libc::signalfd_siginfo>()];
+        (&self.signals).read_exact(&mut record)?;
+        if !record.starts_with(&libc::SIGCHLD.to_ne_bytes()) {
+            return Ok(true);
+        }
+        while let Some((child, _)) = process::wait(WaitOptions::NOHANG)? {
+            if child == supervisor {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 }
 
 /// Orphans come to the keeper, so ending its children until there are none ends everything.
 fn end_descendants() {
     while process::wait(WaitOptions::NOHANG).is_ok() {
-        let children = children();
+        let children = children(process::getpid());
         for child in &children {
             let _ = process::kill_process(*child, Signal::KILL);
         }
@@ -105,9 +119,11 @@ fn end_descendants() {
     }
 }
 
-fn children() -> Vec<Pid> {
+pub(super) fn children(keeper: Pid) -> Vec<Pid> {
     let pid = |text: &str| Pid::from_raw(text.parse().ok()?);
-    if let Ok(list) = fs::read_to_string("/proc/thread-self/children") {
+    if let Ok(list) =
+        fs::read_to_string(format!("/proc/{0}/task/{0}/children", keeper.as_raw_nonzero()))
+    {
         return list.split_whitespace().filter_map(pid).collect();
     }
     // Not every kernel is built with that file.
@@ -118,7 +134,7 @@ fn children() -> Vec<Pid> {
             let status = fs::read(entry.path().join("stat")).ok()?;
             let status = String::from_utf8_lossy(&status);
             let parent = pid(status.rsplit_once(") ")?.1.split(' ').nth(1)?)?;
-            (parent == process::getpid()).then_some(child)
+            (parent == keeper).then_some(child)
         })
         .collect()
 }

@@ -7,71 +7,143 @@
 #![allow(unsafe_code)]
 
 mod keeper;
+pub(crate) mod landlock;
 mod mounts;
 mod namespaces;
-pub(crate) mod plan;
 mod seccomp;
+mod sockets;
 
 use std::convert::Infallible;
 use std::io::{self, Write};
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::fd::IntoRawFd;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::Context;
 use rustix::process::{self, Pid, Resource, Rlimit, Signal};
 
 use self::keeper::Keeper;
-use self::plan::{Plan, Status, Walls};
+use crate::plan::{self, Plan, Refused, Status, Task, Walls};
+
+/// Tells the supervisor the descriptor of the one port that the sandbox may connect to.
+const PROXY_LISTENER: &str = "TAKEBACK_PROXY_LISTENER";
 
 /// The body of the hidden `enter-sandbox` command. Call it before any thread is started.
 pub fn enter() -> ! {
-    let Err(error) = run();
-    announce(&match error.is::<namespaces::Refused>() {
-        true => Status::Refused(format!("{error:#}")),
-        false => Status::Failed(format!("{error:#}")),
-    });
-    std::process::exit(1)
+    let status = match run() {
+        Ok(()) => Status::Ready,
+        Err(error) if error.is::<Refused>() => Status::Refused(format!("{error:#}")),
+        Err(error) => Status::Failed(format!("{error:#}")),
+    };
+    announce(&status);
+    std::process::exit(i32::from(!matches!(status, Status::Ready)))
 }
 
-fn run() -> anyhow::Result<Infallible> {
-    let plan = std::env::var(plan::VARIABLE).context("only takeback itself runs this command")?;
-    let plan: Plan = serde_json::from_str(&plan)?;
+fn run() -> anyhow::Result<()> {
+    let task = std::env::var(plan::VARIABLE).context("only takeback itself runs this command")?;
     close_inherited_descriptors()?;
+    match serde_json::from_str(&task)? {
+        Task::Start(plan) => match start(&plan)? {},
+        Task::Cover { keeper, steps } => {
+            let tree = namespaces::join(keeper)?;
+            steps.iter().try_for_each(|step| tree.apply(step))
+        }
+        Task::PrepareImage => {
+            // This output is read by a person, so has no status line.
+            let result = crate::docker::prepare_image();
+            std::process::exit(result.inspect_err(|error| eprintln!("{error:#}")).map_or(1, |()| 0))
+        }
+    }
+}
+
+fn start(plan: &Plan) -> anyhow::Result<Infallible> {
     let is_root = process::getuid().is_root();
-    if let Walls::Namespaces { .. } = plan.walls {
-        namespaces::create()?;
+    if let Walls::Namespaces { scratch, .. } = &plan.walls {
+        namespaces::create().inspect_err(|_| drop(crate::data::remove_entry(scratch)))?;
     }
-
-    let keeper = Keeper::new()?;
-    // SAFETY: the standard library cannot fork. This process has one thread, so the child may do
-    // whatever the parent could.
-    let child = unsafe { libc::fork() };
-    if child < 0 {
-        return Err(io::Error::last_os_error()).context("cannot start a process");
-    }
-    if let Some(child) = Pid::from_raw(child) {
-        keeper.keep(child, &plan);
-    }
-    keeper.leave()?;
-
-    process::set_parent_process_death_signal(Some(Signal::KILL))?;
-    // Without a controlling terminal, nothing inside can type into the user's.
-    process::setsid()?;
     // A crash is routine here, and a core dump would stall it and fill the workspace.
     process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
+    let mut supervisor = Command::new(&plan.program);
+    supervisor.arg("supervisor").env_clear();
+
     match &plan.walls {
-        Walls::Namespaces { steps, processes } => {
-            namespaces::furnish(&plan.scratch, steps, *processes, is_root)?;
-            namespaces::drop_capabilities()?;
+        Walls::Namespaces { scratch, steps, processes } => {
+            leave_keeper(scratch)?;
+            namespaces::furnish(scratch, steps, *processes, is_root)?;
+            drop_capabilities()?;
             seccomp::install(&[seccomp::ALWAYS])?;
         }
-        Walls::None => {}
+        Walls::Landlock { scratch, read, write } => {
+            let keeper = leave_keeper(scratch)?;
+            let proxy =
+                TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot open a port")?;
+            drop_capabilities()?;
+            landlock::restrict(read, write, proxy.local_addr()?.port())?;
+            let mut rules = vec![seccomp::ALWAYS, seccomp::WITHOUT_NAMESPACES];
+            if landlock::version() < plan::LANDLOCK_UNIX_SOCKETS {
+                rules.push(seccomp::WITHOUT_UNIX_SOCKETS);
+            }
+            sockets::hand_over(seccomp::install_with_requests(&rules)?, keeper)?;
+            rustix::io::fcntl_setfd(&proxy, rustix::io::FdFlags::empty())?;
+            supervisor.env(PROXY_LISTENER, proxy.into_raw_fd().to_string());
+        }
+        Walls::Container => {
+            rustix::fs::access(&plan.workspace, rustix::fs::Access::WRITE_OK).with_context(
+                || {
+                    let user = process::getuid().as_raw();
+                    format!("the container's user, {user}, cannot write to the workspace")
+                },
+            )?;
+            drop_capabilities()?;
+            seccomp::install(&[seccomp::ALWAYS])?;
+        }
+        Walls::None { scratch } => drop(leave_keeper(scratch)?),
     }
     std::env::set_current_dir(&plan.workspace).context("cannot enter the workspace")?;
     announce(&Status::Ready);
-    let error = Command::new(&plan.program).arg("supervisor").env_clear().exec();
+    let error = supervisor.exec();
     eprintln!("takeback: cannot run '{}' in the sandbox: {error}", plan.program.display());
     std::process::exit(1)
+}
+
+/// Forks, and returns only in the child, with a channel to the parent.
+fn leave_keeper(scratch: &Path) -> anyhow::Result<UnixStream> {
+    let keeper = Keeper::new()?;
+    let (outer, inner) = UnixStream::pair()?;
+    // SAFETY: the standard library cannot fork. This process has one thread, so the child may do
+    // whatever the parent could.
+    let child = unsafe { libc::fork() };
+    check(child).context("cannot start a process")?;
+    if let Some(child) = Pid::from_raw(child) {
+        drop(inner);
+        keeper.keep(child, sockets::take_over(outer), scratch);
+    }
+    keeper.leave()?;
+    process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    // Without a controlling terminal, nothing inside can type into the user's.
+    process::setsid()?;
+    Ok(inner)
+}
+
+fn drop_capabilities() -> anyhow::Result<()> {
+    use rustix::thread::{self, CapabilitySet, CapabilitySets};
+
+    // Fails at the first capability that this kernel does not know, or if there were none.
+    for bit in 0..u64::BITS {
+        let capability = CapabilitySet::from_bits_retain(1 << bit);
+        if thread::remove_capability_from_bounding_set(capability).is_err() {
+            break;
+        }
+    }
+    let none = CapabilitySet::empty();
+    thread::set_capabilities(
+        None,
+        CapabilitySets { effective: none, permitted: none, inheritable: none },
+    )?;
+    Ok(thread::set_no_new_privs(true)?)
 }
 
 fn announce(status: &Status) {

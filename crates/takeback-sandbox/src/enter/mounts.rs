@@ -13,8 +13,7 @@ use rustix::io::Errno;
 use rustix::mount::{self, MountFlags, UnmountFlags};
 
 use super::check;
-use super::namespaces::Refused;
-use super::plan::{Access, Content, Step};
+use crate::plan::{Access, Content, Refused, Step};
 
 const BLANK_FILE: &str = "/run/blank-file";
 const BLANK_FOLDER: &str = "/run/blank-folder";
@@ -23,24 +22,22 @@ const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 pub(super) fn build(root: &Path, steps: &[Step], is_root: bool) -> anyhow::Result<()> {
     fs::create_dir(root)?;
     mount::mount("tmpfs", root, "tmpfs", INERT, c"mode=755,size=1m")
-        .context(Refused("cannot mount in a user namespace"))?;
-    let tree = Tree::open(root)?;
+        .context(Refused::to("mount in a user namespace"))?;
+    let tree = Tree::open(root, &File::open("/proc/self/fd")?)?;
     rustix::fs::chmod(name(&tree.reach(BLANK_FILE.as_ref(), Missing::File)?), Mode::empty())?;
     rustix::fs::chmod(name(&tree.reach(BLANK_FOLDER.as_ref(), Missing::Folder)?), Mode::empty())?;
-    for step in steps {
-        tree.apply(step).with_context(|| format!("cannot set up '{}'", step.guest.display()))?;
-    }
+    steps.iter().try_for_each(|step| tree.apply(step))?;
     if is_root {
         tree.seal_proc().context("cannot protect /proc")?;
     }
     rustix::process::fchdir(&tree.root)?;
-    rustix::process::pivot_root(".", ".").context(Refused("cannot change the root folder"))?;
+    rustix::process::pivot_root(".", ".").context(Refused::to("change the root folder"))?;
     mount::unmount(".", UnmountFlags::DETACH)?;
     Ok(mount::mount_remount("/", INERT | MountFlags::BIND | MountFlags::RDONLY, "")?)
 }
 
-/// A sandbox's file tree, seen from outside.
-struct Tree {
+/// A sandbox's file tree.
+pub(super) struct Tree {
     root: OwnedFd,
 }
 
@@ -53,11 +50,18 @@ enum Missing {
 }
 
 impl Tree {
-    fn open(root: &Path) -> io::Result<Self> {
-        Ok(Self { root: rustix::fs::open(root, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())? })
+    /// Moves to `descriptors`, which is `/proc/self/fd`, so that a descriptor's number is its path.
+    pub(super) fn open(root: &Path, descriptors: &File) -> io::Result<Self> {
+        let root = rustix::fs::open(root, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        rustix::process::fchdir(descriptors)?;
+        Ok(Self { root })
     }
 
-    fn apply(&self, Step { guest, content }: &Step) -> anyhow::Result<()> {
+    pub(super) fn apply(&self, step: &Step) -> anyhow::Result<()> {
+        self.put(step).with_context(|| format!("cannot set up '{}'", step.guest.display()))
+    }
+
+    fn put(&self, Step { guest, content }: &Step) -> anyhow::Result<()> {
         let fresh = |kind: &str, flags: MountFlags, options: &CStr| {
             let target = self.reach(guest, Missing::Folder)?;
             anyhow::Ok(mount::mount(kind, name(&target), kind, flags, options)?)
@@ -86,7 +90,7 @@ impl Tree {
                 Ok(File::create(name(&file))?.write_all(text.as_bytes())?)
             }
             Content::Processes => fresh("proc", INERT | MountFlags::NOEXEC, c"")
-                .context(Refused("cannot mount a fresh /proc")),
+                .context(Refused::to("mount a fresh /proc")),
             Content::Terminals => {
                 let options = c"newinstance,ptmxmode=0666,mode=620,max=256";
                 fresh("devpts", MountFlags::NOSUID | MountFlags::NOEXEC, options)
@@ -100,7 +104,8 @@ impl Tree {
     /// The host's root owns the machine-wide files in `/proc`, and needs no capability to read
     /// the private ones or to write settings such as `core_pattern`.
     fn seal_proc(&self) -> anyhow::Result<()> {
-        for entry in fs::read_dir(name(&self.reach("/proc".as_ref(), Missing::Nothing)?))? {
+        let proc = self.reach("/proc".as_ref(), Missing::Nothing)?;
+        for entry in fs::read_dir(name(&proc))? {
             let entry = entry?;
             let is_process = entry.file_name().as_encoded_bytes().iter().all(u8::is_ascii_digit);
             if is_process || entry.file_type()?.is_symlink() {
@@ -199,5 +204,5 @@ fn kind(file: &OwnedFd) -> io::Result<FileType> {
 
 /// A path for calls that take no descriptor.
 fn name(file: &OwnedFd) -> String {
-    format!("/proc/self/fd/{}", file.as_raw_fd())
+    file.as_raw_fd().to_string()
 }

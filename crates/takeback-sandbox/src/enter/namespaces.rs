@@ -1,37 +1,32 @@
 //! Makes the namespaces, and gives up all power over them.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
 
 use anyhow::Context;
 use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::net::{AddressFamily, SocketType};
-use rustix::process::{self, Resource, Rlimit};
-use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
+use rustix::process::{self, Pid, Resource, Rlimit};
+use rustix::thread::{self, UnshareFlags};
 
-use super::plan::Step;
 use super::{check, mounts};
 use crate::local::GUEST_ID;
+use crate::plan::{Refused, Step};
 
 /// Once its ids have wrapped around, Linux does not hand out the lowest ones again.
 const RESERVED_PIDS: u32 = 300;
-
-/// Marks a failure as the machine's refusal, after which weaker walls are worth trying.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub(super) struct Refused(pub &'static str);
 
 /// Enters a user namespace, and makes the next child the first process of a pid namespace.
 pub(super) fn create() -> anyhow::Result<()> {
     let (user, group) = (process::geteuid().as_raw(), process::getegid().as_raw());
     unshare(UnshareFlags::NEWUSER | UnshareFlags::NEWPID)
-        .context(Refused("cannot make a user namespace"))?;
+        .context(Refused::to("make a user namespace"))?;
     fs::write("/proc/self/setgroups", "deny")
         .and_then(|()| fs::write("/proc/self/uid_map", format!("{GUEST_ID} {user} 1")))
         .and_then(|()| fs::write("/proc/self/gid_map", format!("{GUEST_ID} {group} 1")))
-        .context(Refused("cannot map ids in a user namespace"))
+        .context(Refused::to("map ids in a user namespace"))
 }
 
 /// In that child: makes the other namespaces and fills them.
@@ -42,31 +37,29 @@ pub(super) fn furnish(
     is_root: bool,
 ) -> anyhow::Result<()> {
     let others = UnshareFlags::NEWNS | UnshareFlags::NEWNET | UnshareFlags::NEWIPC;
-    unshare(others | UnshareFlags::NEWUTS).context(Refused("cannot make namespaces"))?;
+    unshare(others | UnshareFlags::NEWUTS).context(Refused::to("make namespaces"))?;
     // This one only hides the names of the host's control groups, and not every kernel has it.
     let _ = unshare(UnshareFlags::NEWCGROUP);
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
-        .context(Refused("cannot mount in a user namespace"))?;
+        .context(Refused::to("mount in a user namespace"))?;
     rustix::system::sethostname(crate::guest::USER.as_bytes())?;
-    raise_loopback().context(Refused("cannot set up a network namespace"))?;
+    raise_loopback().context(Refused::to("set up a network namespace"))?;
     limit_processes(processes, is_root).context("cannot limit the number of processes")?;
     mounts::build(&scratch.join("root"), steps, is_root)
 }
 
-pub(super) fn drop_capabilities() -> anyhow::Result<()> {
-    // Fails at the first capability that this kernel does not know, or if there were none.
-    for bit in 0..u64::BITS {
-        let capability = CapabilitySet::from_bits_retain(1 << bit);
-        if thread::remove_capability_from_bounding_set(capability).is_err() {
-            break;
-        }
-    }
-    let none = CapabilitySet::empty();
-    thread::set_capabilities(
-        None,
-        CapabilitySets { effective: none, permitted: none, inheritable: none },
-    )?;
-    Ok(thread::set_no_new_privs(true)?)
+/// Joins the running sandbox that has this keeper, with every capability in it.
+pub(super) fn join(keeper: u32) -> anyhow::Result<mounts::Tree> {
+    let keeper = Pid::from_raw(keeper.try_into()?).context("no keeper")?;
+    let supervisor = super::keeper::children(keeper).pop().context("the sandbox has ended")?;
+    let namespace = |process: Pid, kind: &str| {
+        File::open(format!("/proc/{}/ns/{kind}", process.as_raw_nonzero()))
+    };
+    // The sandbox's own /proc does not show this process.
+    let descriptors = File::open("/proc/self/fd")?;
+    thread::move_into_link_name_space(namespace(keeper, "user")?.as_fd(), None)?;
+    thread::move_into_link_name_space(namespace(supervisor, "mnt")?.as_fd(), None)?;
+    Ok(mounts::Tree::open("/".as_ref(), &descriptors)?)
 }
 
 fn limit_processes(limit: u32, is_root: bool) -> io::Result<()> {

@@ -3,6 +3,9 @@
 //! The program is assembled here because it needs two things that seccompiler lacks: a different
 //! error for each rule, and a range, to refuse every call that is newer than this list.
 
+use std::os::fd::{FromRawFd, OwnedFd};
+
+use anyhow::Context;
 use libc::{c_long, sock_filter};
 
 use super::check;
@@ -12,7 +15,7 @@ pub(super) struct Rule {
     calls: &'static [c_long],
     /// All of these must hold.
     when: &'static [Test],
-    error: i32,
+    action: u32,
 }
 
 /// A test of the low 32 bits of an argument, given by its position.
@@ -38,7 +41,7 @@ pub(super) const ALWAYS: &[Rule] = &[
     refuse_when(&[libc::SYS_clone, libc::SYS_unshare], &[Test::HasAny(0, NAMESPACES)]),
     refuse(&[libc::SYS_setns]),
     // Its flags lie in memory, out of a filter's sight. On this error libc falls back to `clone`.
-    Rule { calls: &[libc::SYS_clone3], when: &[], error: libc::ENOSYS },
+    Rule { calls: &[libc::SYS_clone3], when: &[], action: fail(libc::ENOSYS) },
     // One cell must not end all the snapshots that would bring the session back.
     refuse_when(&[libc::SYS_kill], &[Test::Is(0, -1_i32 as u32)]),
     // Nor may it reach into a snapshot or the supervisor.
@@ -62,7 +65,7 @@ pub(super) const ALWAYS: &[Rule] = &[
     Rule {
         calls: &[libc::SYS_io_uring_setup, libc::SYS_io_uring_enter, libc::SYS_io_uring_register],
         when: &[],
-        error: libc::ENOSYS,
+        action: fail(libc::ENOSYS),
     },
     // The file tree is final.
     refuse(&[
@@ -109,7 +112,7 @@ pub(super) const ALWAYS: &[Rule] = &[
             Test::IsNot(0, libc::AF_INET6 as u32),
             Test::IsNot(0, libc::AF_NETLINK as u32),
         ],
-        error: libc::EAFNOSUPPORT,
+        action: fail(libc::EAFNOSUPPORT),
     },
     // libc lists interfaces over the routing protocol, and needs no other.
     refuse_when(
@@ -118,14 +121,71 @@ pub(super) const ALWAYS: &[Rule] = &[
     ),
 ];
 
+/// What namespaces would have kept apart, and Landlock does not.
+pub(super) const WITHOUT_NAMESPACES: &[Rule] = &[
+    // The keeper makes these sockets, and ties them to the loopback device.
+    Rule {
+        calls: &[libc::SYS_socket],
+        when: &[Test::IsNot(0, libc::AF_UNIX as u32), Test::IsNot(0, libc::AF_NETLINK as u32)],
+        action: libc::SECCOMP_RET_USER_NOTIF,
+    },
+    // TCP Fast Open connects without `connect`, which is where Landlock checks the port.
+    refuse_when(&[libc::SYS_sendmsg], &[Test::HasAny(2, libc::MSG_FASTOPEN as u32)]),
+    refuse_when(
+        &[libc::SYS_sendto, libc::SYS_sendmmsg],
+        &[Test::HasAny(3, libc::MSG_FASTOPEN as u32)],
+    ),
+    // The user's other programs share memory and queues under numbers that can be guessed.
+    refuse(&[
+        libc::SYS_shmget,
+        libc::SYS_shmat,
+        libc::SYS_shmctl,
+        libc::SYS_semget,
+        libc::SYS_semop,
+        libc::SYS_semtimedop,
+        libc::SYS_semctl,
+        libc::SYS_msgget,
+        libc::SYS_msgsnd,
+        libc::SYS_msgrcv,
+        libc::SYS_msgctl,
+        libc::SYS_mq_open,
+        libc::SYS_mq_unlink,
+    ]),
+];
+
+/// For a Landlock that cannot guard socket files. Docker's or the desktop's would run any command.
+pub(super) const WITHOUT_UNIX_SOCKETS: &[Rule] = &[
+    refuse_when(&[libc::SYS_socket], &[Test::Is(0, libc::AF_UNIX as u32)]),
+    // One end of a datagram pair can be aimed at any socket file. Stream and packet pairs, which
+    // cannot, lack this bit.
+    refuse_when(&[libc::SYS_socketpair], &[Test::HasAny(1, libc::SOCK_DGRAM as u32)]),
+];
+
 /// Filters this process and all that it starts.
 pub(super) fn install(rules: &[&[Rule]]) -> anyhow::Result<()> {
+    load(rules, 0).map(drop)
+}
+
+/// Also returns the descriptor on which the calls that are left to the keeper arrive.
+pub(super) fn install_with_requests(rules: &[&[Rule]]) -> anyhow::Result<OwnedFd> {
+    let descriptor = load(rules, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)?.try_into()?;
+    // SAFETY: with that flag the call returns a new descriptor, which nothing else owns.
+    Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
+}
+
+fn load(rules: &[&[Rule]], flags: libc::c_ulong) -> anyhow::Result<c_long> {
     let mut instructions = assemble(rules.iter().copied().flatten(), architecture()?);
     let program =
         libc::sock_fprog { len: instructions.len().try_into()?, filter: instructions.as_mut_ptr() };
     // SAFETY: rustix does not wrap this call. The kernel copies the program, which outlives it.
-    check(unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) })
-        .map_err(|error| anyhow::anyhow!("cannot install the seccomp filter: {error}"))
+    let result =
+        unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) };
+    check(result).context("cannot install the seccomp filter")?;
+    Ok(result)
+}
+
+const fn fail(error: i32) -> u32 {
+    libc::SECCOMP_RET_ERRNO | error as u32
 }
 
 const fn refuse(calls: &'static [c_long]) -> Rule {
@@ -133,7 +193,7 @@ const fn refuse(calls: &'static [c_long]) -> Rule {
 }
 
 const fn refuse_when(calls: &'static [c_long], when: &'static [Test]) -> Rule {
-    Rule { calls, when, error: libc::EPERM }
+    Rule { calls, when, action: fail(libc::EPERM) }
 }
 
 /// The `AUDIT_ARCH` value of this build. All three are little-endian, as `assemble` assumes.
@@ -151,7 +211,6 @@ fn assemble<'a>(rules: impl Iterator<Item = &'a Rule>, architecture: u32) -> Vec
     let load = |offset| instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset, 0, 0);
     let jump = |test, value, yes, no| instruction(libc::BPF_JMP | test, value, yes, no);
     let answer = |action| instruction(libc::BPF_RET, action, 0, 0);
-    let fail = |error: i32| answer(libc::SECCOMP_RET_ERRNO | error as u32);
     // Offsets in `struct seccomp_data`.
     let (load_call, load_architecture) = (load(0), load(4));
     let load_argument = |position: u32| load(16 + 8 * position);
@@ -159,10 +218,10 @@ fn assemble<'a>(rules: impl Iterator<Item = &'a Rule>, architecture: u32) -> Vec
     let mut program = vec![
         load_architecture,
         jump(libc::BPF_JEQ, architecture, 1, 0),
-        fail(libc::ENOSYS),
+        answer(fail(libc::ENOSYS)),
         load_call,
         jump(libc::BPF_JGT, NEWEST_CALL, 0, 1),
-        fail(libc::ENOSYS),
+        answer(fail(libc::ENOSYS)),
     ];
     for rule in rules {
         for call in rule.calls {
@@ -181,7 +240,7 @@ fn assemble<'a>(rules: impl Iterator<Item = &'a Rule>, architecture: u32) -> Vec
                     }
                 });
             }
-            program.push(fail(rule.error));
+            program.push(answer(rule.action));
         }
     }
     program.push(answer(libc::SECCOMP_RET_ALLOW));

@@ -1,18 +1,18 @@
 //! What the back ends that run the host's own Python have in common.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
 use tokio::sync::OnceCell;
 
 use super::start::start;
-use crate::data::{Lease, Shelf};
-use crate::enter::plan::{Plan, Walls};
-use crate::guest::{self, Places};
+use crate::data::Lease;
+use crate::guest::Places;
+use crate::plan::Walls;
 use crate::python::Environment;
-use crate::{DataFolder, Guest, Launched, PackageIndex, Report, Request, Settings, command};
+use crate::{DataFolder, Launched, PackageIndex, Report, Request, Settings, command};
 
 pub(super) struct Host {
     pub settings: Settings,
@@ -59,9 +59,7 @@ impl Host {
 
     pub(super) fn folders(&self, request: &Request) -> anyhow::Result<Folders> {
         let (workspace, lease) = self.data.workspace(request.workspace.as_deref(), &request.id)?;
-        // Not named by the request alone: an earlier attempt's keeper may still be removing its own.
-        let name = format!("{}-{:08x}", request.id, uuid::Uuid::new_v4().as_fields().0);
-        let scratch = self.data.lease(Shelf::Scratch, &name)?;
+        let scratch = self.data.scratch(&request.id)?;
         let [layer, home, temporary] =
             ["python", "home", "tmp"].map(|name| scratch.path().join(name));
         for folder in [&layer, &home, &temporary] {
@@ -79,52 +77,17 @@ impl Host {
         walls: Walls,
     ) -> anyhow::Result<Launched> {
         environment.create_layer(&folders.layer, environment.root())?;
-        let certificates = self.index.certificates();
+        let mut programs = vec![environment.root().join("bin")];
+        programs.extend(environment.inherited_programs());
         let places = Places {
-            layer: &folders.layer,
-            programs: programs(environment, environment.root()),
-            home: &folders.home,
-            temporary: &folders.temporary,
-            certificates: certificates.as_deref(),
+            layer: folders.layer.clone(),
+            programs,
+            home: folders.home.clone(),
+            temporary: folders.temporary.clone(),
+            certificates: self.index.certificates(),
         };
-        let guest = self.guest(&places, &folders.workspace);
-        self.launch(walls, &self.program, guest, folders).await
+        let guest = places.guest(&folders.workspace, &self.settings, &self.index);
+        let started = start(&self.program, walls, &self.program, &guest).await?;
+        Ok(started.into_launched(guest, folders, None))
     }
-
-    pub(super) fn guest(&self, places: &Places, workspace: &Path) -> Guest {
-        Guest {
-            python: places.layer.join("bin/python"),
-            workspace: workspace.to_owned(),
-            environment: guest::environment(places, &self.settings, &self.index),
-        }
-    }
-
-    /// `program` is takeback's own, as seen from inside.
-    pub(super) async fn launch(
-        &self,
-        walls: Walls,
-        program: &Path,
-        guest: Guest,
-        folders: Folders,
-    ) -> anyhow::Result<Launched> {
-        let plan = Plan {
-            walls,
-            program: program.to_owned(),
-            workspace: guest.workspace.clone(),
-            scratch: folders.scratch.path().to_owned(),
-        };
-        let started = start(&self.program, &plan).await?;
-        Ok(Launched {
-            reader: Box::new(started.reader),
-            writer: Box::new(started.writer),
-            guest,
-            host_workspace: Some(folders.workspace.clone()),
-            guard: Box::new((started.keeper, folders)),
-        })
-    }
-}
-
-/// The folders of commands that come with an environment that is seen at `seen_at`.
-pub(super) fn programs(environment: &Environment, seen_at: &Path) -> Vec<PathBuf> {
-    [seen_at.join("bin")].into_iter().chain(environment.inherited_programs()).collect()
 }

@@ -1,22 +1,25 @@
 //! `--sandbox local`: Linux namespaces around the host's own Python, with no daemon and no root.
 
+mod fallback;
 mod host;
 mod start;
 mod unconfined;
 mod view;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use futures::future::BoxFuture;
 
+pub use self::fallback::Fallback;
 use self::host::Host;
 pub use self::unconfined::Unconfined;
 use self::view::System;
-use crate::enter::plan::Walls;
-use crate::guest::Places;
+use crate::guest::{self, Places};
+use crate::plan::{Refused, Walls};
 use crate::protect::{self, Protection};
 use crate::python::Environment;
+use crate::watch::Watched;
 use crate::{Backend, Bind, GUEST_WORKSPACE, Launched, Request, Settings};
 
 /// The user and group id that cells run as. Outside, it is the server's own.
@@ -25,82 +28,134 @@ pub(crate) const GUEST_ID: u32 = 1000;
 /// Starts sandboxes on this machine.
 pub struct Local {
     host: Host,
-    system: OnceLock<System>,
+    view: OnceLock<View>,
+    /// Settled by the first launch, so that no later failure can weaken a running server.
+    fallback: OnceLock<Option<Fallback>>,
+}
+
+/// The part of the host that every sandbox sees, and the part that none may touch.
+struct View {
+    system: System,
+    protected: Vec<(PathBuf, Protection)>,
 }
 
 impl Local {
     /// Quick: the Python environment is left to the first launch.
     pub fn new(settings: Settings) -> anyhow::Result<Self> {
-        Ok(Self { host: Host::new(settings)?, system: OnceLock::new() })
+        Ok(Self { host: Host::new(settings)?, view: OnceLock::new(), fallback: OnceLock::new() })
     }
 
-    async fn launch_in_namespaces(
+    /// After a launch: why this machine's sandboxes are weaker than they could be, if they are.
+    pub fn fallback(&self) -> Option<&Fallback> {
+        self.fallback.get()?.as_ref()
+    }
+
+    async fn start(&self, request: Request) -> anyhow::Result<Launched> {
+        let environment = self.host.environment(&request.report).await?;
+        if self.fallback().is_none() {
+            match self.in_namespaces(environment, &request).await {
+                Err(error)
+                    if error.is::<Refused>() && !matches!(self.fallback.get(), Some(None)) =>
+                {
+                    self.fall_back(Fallback::new(error.to_string(), &self.host.program)?);
+                }
+                result => return result.inspect(|_| drop(self.fallback.set(None))),
+            }
+        }
+        self.under_landlock(environment, &request).await
+    }
+
+    fn fall_back(&self, fallback: Fallback) {
+        let warning = format!(
+            "This machine refuses user namespaces ({}), so the sandbox is a weaker one, of \
+             Landlock and seccomp:\n- {}\n{}",
+            fallback.reason,
+            fallback.weaknesses().join("\n- "),
+            fallback.fix
+        );
+        if self.fallback.set(Some(fallback)).is_ok() {
+            tracing::warn!("{warning}");
+        }
+    }
+
+    async fn in_namespaces(
         &self,
         environment: &Environment,
         request: &Request,
     ) -> anyhow::Result<Launched> {
         let Host { settings, index, program, .. } = &self.host;
+        let View { system, protected } = self.view(environment);
         let folders = self.host.folders(request)?;
-        environment.create_layer(&folders.layer, view::ENVIRONMENT.as_ref())?;
+        environment.create_layer(&folders.layer, guest::ENVIRONMENT.as_ref())?;
 
-        let bind = |host: &Path, guest: &str, writable| Bind {
-            host: host.to_owned(),
-            guest: guest.into(),
-            writable,
-        };
         let certificates = index.certificates();
-        let mut binds = vec![
-            bind(program, view::PROGRAM, false),
-            bind(environment.root(), view::ENVIRONMENT, false),
-            bind(&folders.layer, view::LAYER, true),
-            bind(&folders.home, view::HOME, true),
-            bind(&folders.temporary, "/tmp", true),
-            bind(&folders.workspace, GUEST_WORKSPACE, true),
-        ];
-        binds.extend(certificates.iter().map(|path| bind(path, view::CERTIFICATES, false)));
+        let mut binds = system.binds();
+        binds.extend([
+            Bind::read_only(program, guest::PROGRAM),
+            Bind::read_only(environment.root(), guest::ENVIRONMENT),
+            Bind::writable(&folders.layer, guest::LAYER),
+            Bind::writable(&folders.home, guest::HOME),
+            Bind::writable(&folders.temporary, "/tmp"),
+            Bind::writable(&folders.workspace, GUEST_WORKSPACE),
+        ]);
+        binds.extend(certificates.iter().map(|path| Bind::read_only(path, guest::CERTIFICATES)));
         binds.extend(settings.binds.iter().cloned());
-        let (system, protected) = (self.system(environment), self.protected(environment));
+        let covers = protect::all_covers(&binds, protected)?;
+        let watched = Watched::new(&covers);
         let walls = Walls::Namespaces {
-            steps: view::steps(system, &binds, &protected, settings.shared_memory())?,
+            scratch: folders.scratch.path().to_owned(),
+            steps: view::steps(system, &binds, &covers, settings.shared_memory()),
             processes: settings.hard_process_limit(),
         };
 
-        let places = Places {
-            layer: view::LAYER.as_ref(),
-            programs: host::programs(environment, view::ENVIRONMENT.as_ref()),
-            home: view::HOME.as_ref(),
-            temporary: "/tmp".as_ref(),
-            certificates: certificates.map(|_| view::CERTIFICATES.as_ref()),
-        };
-        let guest = self.host.guest(&places, GUEST_WORKSPACE.as_ref());
-        self.host.launch(walls, view::PROGRAM.as_ref(), guest, folders).await
+        let mut places = Places::standard(certificates.is_some());
+        places.programs.extend(environment.inherited_programs());
+        let guest = places.guest(GUEST_WORKSPACE.as_ref(), settings, index);
+        let started = start::start(program, walls, guest::PROGRAM.as_ref(), &guest).await?;
+        let watch = started.keep_covered(program, watched);
+        Ok(started.into_launched(guest, folders, Some(watch)))
     }
 
-    fn system(&self, environment: &Environment) -> &System {
-        self.system.get_or_init(|| {
-            let imports = environment.import_paths().to_vec();
-            System::survey([environment.host_paths(), imports, self.host.index.folders()].concat())
+    async fn under_landlock(
+        &self,
+        environment: &Environment,
+        request: &Request,
+    ) -> anyhow::Result<Launched> {
+        let Host { settings, index, program, .. } = &self.host;
+        let View { system, protected } = self.view(environment);
+        let folders = self.host.folders(request)?;
+
+        let mut read = vec![program.clone(), environment.root().to_owned()];
+        read.extend(index.certificates());
+        let write = [&folders.layer, &folders.home, &folders.temporary].map(PathBuf::clone);
+        let mut shared = system.binds();
+        shared.push(Bind::writable(&folders.workspace, GUEST_WORKSPACE));
+        shared.extend(settings.binds.iter().cloned());
+        let walls =
+            fallback::walls(folders.scratch.path(), (read, write.into()), &shared, protected)?;
+        for bind in &settings.binds {
+            fallback::link(bind, &folders.workspace)?;
+        }
+        self.host.launch_in_place(environment, folders, walls).await
+    }
+
+    fn view(&self, environment: &Environment) -> &View {
+        self.view.get_or_init(|| {
+            let Host { settings, data, index, program, .. } = &self.host;
+            let python = environment.host_paths();
+            let system =
+                System::survey([&python, environment.import_paths(), &index.folders()].concat());
+            let mut protected = protect::paths(settings, data, program);
+            protected.extend(system.private.iter().map(|path| (path.clone(), Protection::Hidden)));
+            let python = python.iter().filter_map(|path| path.canonicalize().ok());
+            protected.extend(python.map(|path| (path, Protection::ReadOnly)));
+            View { system, protected }
         })
-    }
-
-    fn protected(&self, environment: &Environment) -> Vec<(PathBuf, Protection)> {
-        let Host { settings, data, program, .. } = &self.host;
-        let hidden = settings.hidden.iter().chain(&self.system(environment).private);
-        let hidden = hidden.map(PathBuf::as_path).chain([data.path()]);
-        let mut python = environment.host_paths();
-        python.retain(|path| path.exists());
-        let read_only = settings.read_only.iter().chain(&python).chain([program]);
-        (hidden.map(|path| (protect::resolve(path), Protection::Hidden)))
-            .chain(read_only.map(|path| (protect::resolve(path), Protection::ReadOnly)))
-            .collect()
     }
 }
 
 impl Backend for Local {
     fn launch(&self, request: Request) -> BoxFuture<'_, anyhow::Result<Launched>> {
-        Box::pin(async move {
-            let environment = self.host.environment(&request.report).await?;
-            self.launch_in_namespaces(environment, &request).await
-        })
+        Box::pin(self.start(request))
     }
 }

@@ -3,33 +3,77 @@
 use std::path::Path;
 use std::process::Stdio;
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use rustix::process::{Pid, Signal, kill_process};
-use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::io::BufReader;
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 
-use crate::enter::plan::{self, Plan, Status};
+use super::host::Folders;
+use super::view;
+use crate::plan::{self, Plan, Status, Task, Walls};
+use crate::watch::{Watch, Watched};
+use crate::{Guest, Launched};
 
 /// A running supervisor's stream and its keeper.
 pub(super) struct Started {
-    pub reader: BufReader<ChildStdout>,
-    pub writer: ChildStdin,
-    pub keeper: Keeper,
+    reader: BufReader<ChildStdout>,
+    writer: ChildStdin,
+    keeper: Keeper,
 }
 
-/// When dropped, has the keeper end the sandbox and remove its scratch folder.
-pub(super) struct Keeper(Child);
+/// When dropped, has the keeper end the sandbox and remove its scratch folder. The child is not
+/// waited for until then, so its id cannot be given to another process.
+struct Keeper(Child);
 
-/// This machine does not allow the namespaces that a plan asks for.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub(super) struct Refused(pub String);
+/// Starts the supervisor. `program` is takeback's own, which the sandbox sees at `seen_at`.
+pub(super) async fn start(
+    program: &Path,
+    walls: Walls,
+    seen_at: &Path,
+    guest: &Guest,
+) -> anyhow::Result<Started> {
+    let plan = Plan { walls, program: seen_at.to_owned(), workspace: guest.workspace.clone() };
+    run(program, &Task::Start(plan)).await
+}
 
-pub(super) async fn start(program: &Path, plan: &Plan) -> anyhow::Result<Started> {
+impl Started {
+    /// Mounts the covers again whenever one is lost, and ends the sandbox if that fails.
+    pub(super) fn keep_covered(&self, program: &Path, watched: Watched) -> Watch {
+        let (program, keeper) = (program.to_owned(), self.keeper.0.id().unwrap_or_default());
+        watched.start(move |lost| {
+            let task = Task::Cover { keeper, steps: lost.iter().map(view::cover).collect() };
+            let program = program.clone();
+            async move { run(&program, &task).await.map(drop).inspect_err(|_| end(keeper)) }
+        })
+    }
+
+    pub(super) fn into_launched(
+        self,
+        guest: Guest,
+        folders: Folders,
+        watch: Option<Watch>,
+    ) -> Launched {
+        Launched {
+            reader: Box::new(self.reader),
+            writer: Box::new(self.writer),
+            guest,
+            host_workspace: Some(folders.workspace.clone()),
+            guard: Box::new((watch, self.keeper, folders)),
+        }
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        self.0.id().into_iter().for_each(end);
+    }
+}
+
+async fn run(program: &Path, task: &Task) -> anyhow::Result<Started> {
     let mut child = Command::new(program)
         .arg("enter-sandbox")
         .env_clear()
-        .env(plan::VARIABLE, serde_json::to_string(plan)?)
+        .env(plan::VARIABLE, serde_json::to_string(task)?)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         // Clients signal the server's whole group, and the keeper must outlive it to clean up.
@@ -39,21 +83,12 @@ pub(super) async fn start(program: &Path, plan: &Plan) -> anyhow::Result<Started
     let writer = child.stdin.take().context("no pipe to the sandbox")?;
     let mut reader = BufReader::new(child.stdout.take().context("no pipe from the sandbox")?);
     let keeper = Keeper(child);
-
-    let mut line = String::new();
-    reader.read_line(&mut line).await?;
-    match serde_json::from_str(&line).context("the sandbox ended while it was being set up")? {
-        Status::Ready => Ok(Started { reader, writer, keeper }),
-        Status::Refused(reason) => Err(Refused(reason).into()),
-        Status::Failed(reason) => bail!("cannot start the sandbox: {reason}"),
-    }
+    Status::read(&mut reader).await?;
+    Ok(Started { reader, writer, keeper })
 }
 
-impl Drop for Keeper {
-    fn drop(&mut self) {
-        // The child has not been waited for, so its id cannot have been given to another process.
-        if let Some(pid) = self.0.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
-            let _ = kill_process(pid, Signal::TERM);
-        }
+fn end(keeper: u32) {
+    if let Some(pid) = keeper.try_into().ok().and_then(Pid::from_raw) {
+        let _ = kill_process(pid, Signal::TERM);
     }
 }

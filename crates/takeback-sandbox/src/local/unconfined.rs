@@ -4,7 +4,7 @@ use anyhow::ensure;
 use futures::future::BoxFuture;
 
 use super::host::Host;
-use crate::enter::plan::Walls;
+use crate::plan::Walls;
 use crate::{Backend, Launched, Request, Settings};
 
 /// Runs cells with all the rights of the server. They still get a package layer, home folder and
@@ -27,7 +27,9 @@ impl Backend for Unconfined {
     fn launch(&self, request: Request) -> BoxFuture<'_, anyhow::Result<Launched>> {
         Box::pin(async move {
             let environment = self.host.environment(&request.report).await?;
-            self.host.launch_in_place(environment, self.host.folders(&request)?, Walls::None).await
+            let folders = self.host.folders(&request)?;
+            let walls = Walls::None { scratch: folders.scratch.path().to_owned() };
+            self.host.launch_in_place(environment, folders, walls).await
         })
     }
 }

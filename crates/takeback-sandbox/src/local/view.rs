@@ -3,19 +3,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::ensure;
-
 use super::GUEST_ID;
 use crate::Bind;
-use crate::enter::plan::{Access, Content, Step};
-use crate::guest::USER;
-use crate::protect::{self, Protection};
-
-pub(super) const PROGRAM: &str = "/opt/takeback/bin/takeback";
-pub(super) const ENVIRONMENT: &str = "/opt/takeback/environment";
-pub(super) const LAYER: &str = "/opt/takeback/python";
-pub(super) const CERTIFICATES: &str = "/opt/takeback/certificates.pem";
-pub(super) const HOME: &str = "/home/takeback";
+use crate::guest::{HOME, USER};
+use crate::plan::{Access, Content, Step};
+use crate::protect::{Cover, Protection};
 
 /// Programs, libraries and the public data that they look for.
 const SYSTEM: &[&str] = &[
@@ -72,7 +64,7 @@ pub(super) const DEVICES: &[&str] =
 #[derive(Debug, Default)]
 pub(super) struct System {
     /// Resolved, and none inside another.
-    pub paths: Vec<PathBuf>,
+    paths: Vec<PathBuf>,
     /// Other names that lead to them.
     links: Vec<(PathBuf, PathBuf)>,
     /// Folders inside them that are to be hidden.
@@ -91,6 +83,10 @@ impl System {
         let mut system = Self::arrange(found.collect(), home.as_deref());
         system.private.retain(|path| path.canonicalize().is_ok_and(|real| real == *path));
         system
+    }
+
+    pub(super) fn binds(&self) -> Vec<Bind> {
+        self.paths.iter().map(|path| Bind::read_only(path, path)).collect()
     }
 
     /// Takes each path's resolved form and its name.
@@ -124,9 +120,9 @@ impl System {
 pub(super) fn steps(
     system: &System,
     binds: &[Bind],
-    protected: &[(PathBuf, Protection)],
+    covers: &[Cover],
     shared_memory: u64,
-) -> anyhow::Result<Vec<Step>> {
+) -> Vec<Step> {
     let step = |guest: &str, content| Step { guest: guest.into(), content };
     let link = |guest, target: &str| step(guest, Content::Link(target.into()));
     let text = |guest, text: String| step(guest, Content::Text(text));
@@ -153,39 +149,23 @@ pub(super) fn steps(
         steps.push(Step { guest: name.clone(), content: Content::Link(real.clone()) });
     }
 
-    let same_name =
-        |path: &PathBuf| Bind { host: path.clone(), guest: path.clone(), writable: false };
-    let binds: Vec<_> = system.paths.iter().map(same_name).chain(binds.iter().cloned()).collect();
-    for bind in &binds {
+    for bind in binds {
         let access = if bind.writable { Access::Write } else { Access::Read };
         let content = Content::Host { path: bind.host.clone(), access };
         steps.push(Step { guest: bind.guest.clone(), content });
-        for cover in protect::covers(bind, protected)? {
-            // Where another bind lies over the path, this one does not show it.
-            let lies_between = |other: &Bind| {
-                other.guest != bind.guest
-                    && other.guest.starts_with(&bind.guest)
-                    && cover.guest.starts_with(&other.guest)
-            };
-            let exists = cover.host.exists();
-            if binds.iter().any(lies_between) || !exists && !bind.writable {
-                continue;
-            }
-            ensure!(
-                exists,
-                "'{}' must be kept from the sandbox, but does not exist yet; create it first",
-                cover.host.display()
-            );
-            let content = match cover.protection {
-                Protection::Pinned => Content::Pinned(Access::Write),
-                Protection::ReadOnly => Content::Pinned(Access::Read),
-                Protection::Hidden => Content::Masked,
-            };
-            steps.push(Step { guest: cover.guest, content });
-        }
     }
+    steps.extend(covers.iter().map(cover));
     steps.sort_by(|a, b| a.guest.cmp(&b.guest));
-    Ok(steps)
+    steps
+}
+
+pub(super) fn cover(cover: &Cover) -> Step {
+    let content = match cover.protection {
+        Protection::Pinned => Content::Pinned(Access::Write),
+        Protection::ReadOnly => Content::Pinned(Access::Read),
+        Protection::Hidden => Content::Masked,
+    };
+    Step { guest: cover.guest.clone(), content }
 }
 
 #[cfg(test)]

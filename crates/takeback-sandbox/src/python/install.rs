@@ -1,36 +1,53 @@
 //! Installs packages into an environment on the host, with uv or pip.
 
+use std::collections::BTreeMap;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use anyhow::Context;
 
-use super::find_program;
+use super::{Interpreter, find_program, venv};
 use crate::{PackageIndex, Report, command};
 
 const RUN_PIP: &str = include_str!("../../python/run_pip.py");
 
-/// Installs with bytecode, which cannot be written later, when the environment is read-only.
-///
-/// uv does not see inherited packages and would hide them behind copies of its own choice, so an
-/// environment that `inherits` is left to pip.
-pub(super) fn install(
-    root: &Path,
-    requirements: &[String],
-    inherits: bool,
-    index: &PackageIndex,
-    report: &Report,
-) -> anyhow::Result<()> {
-    let python = root.join("bin/python");
-    let mut installer = match find_program("uv") {
-        Some(program) if !inherits || requirements == ["pip"] => uv(&program, &python, index),
-        _ => pip(&python, index),
-    };
-    installer.arg("--").args(requirements);
-    // Away from the working folder, where a cell may have left an installer's settings.
-    installer.current_dir(root).env_remove("PYTHONPYCACHEPREFIX");
-    command::run_reporting(installer, report)
-        .with_context(|| format!("cannot install {}", requirements.join(", ")))
+/// How to reach the index, and where to report progress.
+pub(crate) struct Installer<'a> {
+    pub index: &'a PackageIndex,
+    /// Added to the installer's environment.
+    pub variables: &'a BTreeMap<String, String>,
+    pub report: &'a Report,
+}
+
+impl Installer<'_> {
+    /// Installs with bytecode, which cannot be written later, when the environment is read-only.
+    ///
+    /// uv does not see inherited packages and would hide them behind copies of its own choice, so
+    /// an environment that has any is left to pip.
+    pub(super) fn install(
+        &self,
+        root: &Path,
+        interpreter: &Interpreter,
+        requirements: &[String],
+    ) -> anyhow::Result<()> {
+        if requirements.is_empty() {
+            return Ok(());
+        }
+        let (version, list) = (interpreter.version(), requirements.join(", "));
+        (self.report)(&format!("Making an environment for Python {version} with {list}"));
+        let python = root.join("bin/python");
+        let suits_uv = interpreter.site_folders.is_empty() || requirements == ["pip"];
+        let mut installer = match find_program("uv") {
+            Some(program) if suits_uv => uv(&program, &python, self.index),
+            _ => pip(&python, self.index),
+        };
+        installer.arg("--").args(requirements).envs(self.variables).stdin(Stdio::null());
+        // Away from the working folder, where a cell may have left an installer's settings.
+        installer.current_dir(root).env_remove("PYTHONPYCACHEPREFIX");
+        command::run_reporting(installer, self.report)
+            .with_context(|| format!("cannot install {list}"))?;
+        venv::relocate_scripts(root)
+    }
 }
 
 fn uv(program: &Path, python: &Path, index: &PackageIndex) -> Command {
@@ -61,6 +78,7 @@ fn pip(python: &Path, index: &PackageIndex) -> Command {
     command.args(["-I", "-B", "-u", "-c", RUN_PIP, "install", "--compile", "--no-input"]);
     command.args(["--no-user", "--progress-bar=off", "--no-warn-script-location"]);
     command.envs(index.variables(true)).env("PIP_DISABLE_PIP_VERSION_CHECK", "1");
+    command.env("PIP_ROOT_USER_ACTION", "ignore");
     for elsewhere in ["PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_PYTHON"] {
         command.env_remove(elsewhere);
     }

@@ -65,6 +65,10 @@ impl Interpreter {
         self.version.map(|part| part.to_string()).join(".")
     }
 
+    pub(crate) fn present_site_folders(&self) -> Vec<PathBuf> {
+        self.site_folders.iter().filter(|folder| folder.is_dir()).cloned().collect()
+    }
+
     fn at(path: &Path, data: &DataFolder) -> anyhow::Result<Self> {
         // A pyenv shim is one file that stands for many interpreters.
         let key = digest(&(path, std::env::var_os("PYENV_VERSION"), PROBE));

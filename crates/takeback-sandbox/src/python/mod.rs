@@ -8,6 +8,7 @@ mod install;
 mod interpreter;
 mod venv;
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::PermissionsExt;
@@ -15,6 +16,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 
+pub(crate) use self::install::Installer;
 use self::interpreter::Interpreter;
 use crate::data::{self, Lease, Shelf};
 use crate::{DataFolder, PackageIndex, Report, Settings};
@@ -70,14 +72,10 @@ impl Environment {
             if !ready.exists() {
                 // Whatever is here was left by a build that failed or was killed.
                 data::remove_tree(&root)?;
-                venv::create(&root, &interpreter, &interpreter.site_folders)
+                venv::create(&root, &interpreter, &interpreter.present_site_folders())
                     .with_context(|| format!("cannot write '{}'", root.display()))?;
-                if !requirements.is_empty() {
-                    let (version, list) = (interpreter.version(), requirements.join(", "));
-                    report(&format!("Making an environment for Python {version} with {list}"));
-                    install::install(&root, &requirements, inherits, index, report)?;
-                    venv::relocate_scripts(&root)?;
-                }
+                let installer = Installer { index, variables: &BTreeMap::new(), report };
+                installer.install(&root, &interpreter, &requirements)?;
                 fs::write(ready, requirements.join("\n"))?;
             }
         }
@@ -120,8 +118,24 @@ impl Environment {
     }
 }
 
+/// Makes the same layers in a container, over its interpreter's packages, or adds to them.
+pub(crate) fn install_in_image(
+    root: &Path,
+    layer: &Path,
+    packages: &[String],
+    installer: &Installer,
+) -> anyhow::Result<()> {
+    let cache = tempfile::tempdir()?;
+    let interpreter = Interpreter::find(&DataFolder::at(cache.path())?)?;
+    if !root.exists() {
+        venv::create(root, &interpreter, &interpreter.present_site_folders())?;
+        venv::create(layer, &interpreter, &[venv::site_folder(root, &interpreter)])?;
+    }
+    installer.install(root, &interpreter, &requirements(&interpreter, packages)?)
+}
+
 /// Looks a command up on the `PATH`. An absolute path stands for itself.
-pub(crate) fn find_program(name: impl AsRef<Path>) -> Option<PathBuf> {
+fn find_program(name: impl AsRef<Path>) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into());
     let runnable = |file: fs::Metadata| file.is_file() && file.permissions().mode() & 0o111 != 0;
     std::env::split_paths(&path)
@@ -140,25 +154,31 @@ fn requirements(interpreter: &Interpreter, packages: &[String]) -> anyhow::Resul
         .filter(|(name, oldest, _)| major(name).is_none_or(|major| major < *oldest))
         .map(|(.., requirement)| requirement.to_owned())
         .collect();
-    for package in packages.iter().map(|package| package.trim()) {
-        ensure!(
-            !package.is_empty() && !package.starts_with('-'),
-            "--with '{package}' is not a package; give a requirement such as 'pandas>=2'"
-        );
-        let is_path =
-            (package.contains('/') || package.ends_with(".whl")) && Path::new(package).exists();
-        list.push(match is_path {
-            true => fs::canonicalize(package)?.to_string_lossy().into_owned(),
-            false => package.to_owned(),
-        });
-    }
+    list.extend(checked_packages(packages)?);
     list.sort();
     list.dedup();
     Ok(list)
 }
 
+/// The operator's requirements, with the paths among them made absolute.
+pub(crate) fn checked_packages(packages: &[String]) -> anyhow::Result<Vec<String>> {
+    let check = |package: &str| {
+        ensure!(
+            !package.is_empty() && !package.starts_with('-'),
+            "--with '{package}' is not a package; give a requirement such as 'pandas>=2'"
+        );
+        let path =
+            (package.contains('/') || package.ends_with(".whl")).then(|| fs::canonicalize(package));
+        Ok(match path {
+            Some(Ok(path)) => path.to_string_lossy().into_owned(),
+            _ => package.to_owned(),
+        })
+    };
+    packages.iter().map(|package| check(package.trim())).collect()
+}
+
 /// Names cached things. If Rust's hash changes, they are only made again.
-fn digest(value: &impl Hash) -> String {
+pub(crate) fn digest(value: &impl Hash) -> String {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     format!("{:016x}", hasher.finish())

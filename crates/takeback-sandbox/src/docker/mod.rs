@@ -1,0 +1,228 @@
+//! `--sandbox docker`: a container for each sandbox.
+//!
+//! The stream is the container's standard input and output. When it closes, for whatever reason,
+//! the supervisor exits and Docker removes the container, so none outlives its server.
+
+mod account;
+mod cli;
+mod dependencies;
+mod image;
+mod prepare;
+
+use std::fs::{DirBuilder, File};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+use std::process::Stdio;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use futures::future::BoxFuture;
+use tokio::io::{AsyncReadExt, BufReader};
+use tokio::process::Command;
+use tokio::sync::OnceCell;
+
+use self::cli::Container;
+pub use self::dependencies::read_dependencies;
+use self::image::Image;
+pub use self::image::{DEFAULT_BASE, DEFAULT_TAG, build_image};
+pub(crate) use self::prepare::prepare_image;
+use crate::guest::{self, Places};
+use crate::plan::{Plan, Status, Task, Walls};
+use crate::protect::{self, Cover, Protection};
+use crate::{
+    Backend, Bind, DataFolder, GUEST_WORKSPACE, Guest, Launched, PackageIndex, Report, Request,
+    Settings, command, watch,
+};
+
+/// Starts sandboxes with the Docker daemon on this machine.
+pub struct Docker {
+    settings: Settings,
+    tag: String,
+    data: DataFolder,
+    index: PackageIndex,
+    program: std::path::PathBuf,
+    image: OnceCell<Arc<Image>>,
+}
+
+impl Docker {
+    /// Quick: Docker is first asked for anything at the first launch.
+    pub fn new(settings: Settings, tag: Option<String>) -> anyhow::Result<Self> {
+        ensure!(
+            settings.python.is_none(),
+            "--python names an interpreter on the host; with Docker, choose an image with \
+             --container-tag"
+        );
+        Ok(Self {
+            settings,
+            tag: tag.unwrap_or_else(|| DEFAULT_TAG.to_owned()),
+            data: DataFolder::open()?,
+            index: PackageIndex::of_host(),
+            program: std::env::current_exe().context("cannot find takeback's own program")?,
+            image: OnceCell::new(),
+        })
+    }
+
+    /// The daemon's version, if it answers. Blocks.
+    pub fn version() -> anyhow::Result<String> {
+        cli::output(&["version", "--format", "{{.Server.Version}}"])
+    }
+
+    /// Removes containers whose servers have gone, and images that were made for `--with`.
+    /// Returns their names. Blocks.
+    pub fn clean_up(data: &DataFolder) -> anyhow::Result<Vec<String>> {
+        Ok([cli::remove_leftovers(data)?, image::remove_derived()?].concat())
+    }
+
+    async fn image(&self, report: &Report) -> anyhow::Result<&Image> {
+        let find = || {
+            let (tag, packages) = (self.tag.clone(), self.settings.packages.clone());
+            let (data, report) = (self.data.clone(), report.clone());
+            command::detached(move || {
+                let image = Image::ready(&tag, &packages, &report)?;
+                std::thread::spawn(move || (cli::remove_leftovers(&data), data.sweep()));
+                Ok(Arc::new(image))
+            })
+        };
+        Ok(self.image.get_or_try_init(find).await?)
+    }
+
+    async fn start(&self, request: Request) -> anyhow::Result<Launched> {
+        let image = self.image(&request.report).await?;
+        let (workspace, lease) = self.data.workspace(request.workspace.as_deref(), &request.id)?;
+        let container = Container::reserve(&self.data, &request.id)?;
+        let binds = self.binds(&workspace);
+        let covers = protect::all_covers(
+            &binds,
+            &protect::paths(&self.settings, &self.data, &self.program),
+        )?;
+        let (user, group) = account::choose(&workspace)?;
+        if user == account::STAND_IN {
+            for bind in binds.iter().filter(|bind| bind.writable) {
+                account::admit_stand_in(&bind.host)?;
+            }
+        }
+
+        let plan = Plan {
+            walls: Walls::Container,
+            program: guest::PROGRAM.into(),
+            workspace: GUEST_WORKSPACE.into(),
+        };
+        let watched = watch::Watched::new(&covers);
+        let mut child = Command::from(cli::docker(&["run", "--name", &container.name]))
+            .args(options(&self.settings))
+            .arg(format!("--user={user}:{group}"))
+            .args(mounts(&binds, &covers, container.lease.path())?)
+            .arg(format!("--env={}", Task::Start(plan).assignment()?))
+            .args(["--entrypoint", guest::PROGRAM, &image.id, "enter-sandbox"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            // A signal to the server's group must not stop this between creating and starting.
+            .process_group(0)
+            .spawn()
+            .context(cli::MISSING)?;
+        let writer = child.stdin.take().context("no pipe to Docker")?;
+        let mut reader = BufReader::new(child.stdout.take().context("no pipe from Docker")?);
+        let mut log = child.stderr.take().context("no pipe from Docker")?;
+        if let Err(error) = Status::read(&mut reader).await {
+            let mut complaint = Vec::new();
+            drop(writer);
+            log.read_to_end(&mut complaint).await?;
+            let complaint = String::from_utf8_lossy(&complaint);
+            anyhow::bail!("{}", format!("{error:#}\n{complaint}").trim_end());
+        }
+        tokio::spawn(async move { tokio::io::copy(&mut log, &mut tokio::io::stderr()).await });
+
+        // Nothing can be mounted in a running container, so one that has lost a cover must end.
+        let name = container.name.clone();
+        let watch = watched.start(move |_| {
+            let mut kill = Command::from(cli::docker(&["kill", &name]));
+            async move {
+                tracing::warn!(
+                    "a protected file was replaced, so the container that shows it ends"
+                );
+                Ok(kill.output().await.map(drop)?)
+            }
+        });
+        Ok(Launched {
+            reader: Box::new(reader),
+            writer: Box::new(writer),
+            guest: self.guest(image),
+            host_workspace: Some(workspace),
+            guard: Box::new((watch, container, child, lease)),
+        })
+    }
+
+    fn binds(&self, workspace: &Path) -> Vec<Bind> {
+        // The image has a copy of takeback, but only this one is sure to match the server.
+        let mut binds = vec![
+            Bind::read_only(&self.program, guest::PROGRAM),
+            Bind::writable(workspace, GUEST_WORKSPACE),
+        ];
+        binds.extend(
+            self.index.certificates().map(|file| Bind::read_only(file, guest::CERTIFICATES)),
+        );
+        binds.extend(self.index.folders().iter().map(|folder| Bind::read_only(folder, folder)));
+        binds.extend(self.settings.binds.iter().cloned());
+        binds
+    }
+
+    fn guest(&self, image: &Image) -> Guest {
+        let mut environment = image.variables();
+        let mut places = Places::standard(self.index.certificates().is_some());
+        places.programs.extend(environment.get("PATH").into_iter().flat_map(std::env::split_paths));
+        let mut guest = places.guest(GUEST_WORKSPACE.as_ref(), &self.settings, &self.index);
+        environment.append(&mut guest.environment);
+        Guest { environment, ..guest }
+    }
+}
+
+impl Backend for Docker {
+    fn launch(&self, request: Request) -> BoxFuture<'_, anyhow::Result<Launched>> {
+        Box::pin(self.start(request))
+    }
+}
+
+fn options(settings: &Settings) -> Vec<String> {
+    let mut options = Vec::from(
+        [
+            "--interactive",
+            "--rm",
+            // The proxy is reached through the stream.
+            "--network=none",
+            "--cap-drop=ALL",
+            "--security-opt=no-new-privileges",
+            // Docker would otherwise keep a copy of the stream on disk.
+            "--log-driver=none",
+            "--no-healthcheck",
+            "--hostname=takeback",
+        ]
+        .map(String::from),
+    );
+    options.push(format!("--pids-limit={}", settings.hard_process_limit()));
+    options.push(format!("--shm-size={}", settings.shared_memory()));
+    if let Some(memory) = settings.hard_memory_limit() {
+        options.extend([format!("--memory={memory}"), format!("--memory-swap={memory}")]);
+    }
+    options
+}
+
+fn mounts(binds: &[Bind], covers: &[Cover], scratch: &Path) -> anyhow::Result<Vec<String>> {
+    let (blank_file, blank_folder) = (scratch.join("blank-file"), scratch.join("blank-folder"));
+    File::options().write(true).create_new(true).mode(0o000).open(&blank_file)?;
+    DirBuilder::new().mode(0o000).create(&blank_folder)?;
+
+    // A cover of a whole bind takes that bind's place.
+    let uncovered =
+        binds.iter().filter(|bind| covers.iter().all(|cover| cover.guest != bind.guest));
+    let covers = covers.iter().map(|cover| match cover.protection {
+        Protection::Pinned => cli::mount(&cover.host, &cover.guest, true),
+        Protection::ReadOnly => cli::mount(&cover.host, &cover.guest, false),
+        Protection::Hidden if cover.host.is_dir() => cli::mount(&blank_folder, &cover.guest, false),
+        Protection::Hidden => cli::mount(&blank_file, &cover.guest, false),
+    });
+    Ok(uncovered
+        .map(|bind| cli::mount(&bind.host, &bind.guest, bind.writable))
+        .chain(covers)
+        .collect())
+}
