@@ -35,13 +35,7 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Node, Problem> {
     // YAML's parser would take most JSON, but not its tabs and surrogate pairs.
     match serde_json::from_str::<&RawValue>(text) {
         Ok(root) => Json::new(text).node(root, 0),
-        Err(json) => Yaml::new(text).document().map_err(|yaml| {
-            let opens_as_json = text
-                .trim_start()
-                .strip_prefix('{')
-                .is_some_and(|rest| rest.trim_start().starts_with('"'));
-            if opens_as_json { problem(json.line(), format!("invalid JSON: {json}")) } else { yaml }
-        }),
+        Err(json) => Yaml::new(text).document().map_err(|yaml| syntax_problem(text, &json, yaml)),
     }
 }
 
@@ -100,6 +94,19 @@ impl fmt::Display for Node {
 
 fn problem(line: usize, message: impl Into<String>) -> Problem {
     Problem { line, message: message.into() }
+}
+
+/// The most useful account of a text that is neither JSON nor YAML.
+fn syntax_problem(text: &str, json: &serde_json::Error, yaml: Problem) -> Problem {
+    let has_false_space = |line: &str| line.contains(":\u{a0}") || line.starts_with('\u{a0}');
+    let body = text.trim_start().strip_prefix('{').unwrap_or_default();
+    if let Some(index) = text.lines().position(has_false_space) {
+        problem(index + 1, "a no-break space, as from a web page; use a plain space")
+    } else if body.trim_start().starts_with(['"', '/']) {
+        problem(json.line(), format!("invalid JSON: {json}"))
+    } else {
+        yaml
+    }
 }
 
 fn check_depth(line: usize, depth: usize) -> Result<(), Problem> {

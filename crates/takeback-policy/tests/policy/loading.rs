@@ -47,6 +47,7 @@ fn mistakes_never_load() {
     let rule = |rule: &str| format!("version: 1\ntools:\n  t:\n    rules: [{{name: n, {rule}}}]");
     for (policy, expected) in [
         ("".into(), "1: the file is empty"),
+        ("version:\u{a0}1\ndefault: deny".into(), "1: a no-break space"),
         ("[]".into(), "1: the policy must be a map, not a list"),
         (
             "{\"version\": \"1\",\n\"tools\": {\"t\": {}}}".into(),
