@@ -107,6 +107,10 @@ impl fmt::Display for Refusal {
                 );
             }
             Cause::NotListed => {
+                // The sandbox has a loopback of its own, which needs no leave.
+                if matches!(target.host, Host::Address(address) if address.is_loopback()) {
+                    write!(formatter, "on the host ")?;
+                }
                 write!(formatter, "is not on the allow-list.")?;
                 target.clone()
             }

@@ -1,0 +1,28 @@
+//! Compiles this crate a second time, as the shared object that programs in the sandbox preload.
+
+use std::env;
+use std::path::PathBuf;
+use std::process::Command;
+
+fn main() {
+    println!("cargo::rerun-if-changed=src");
+    println!("cargo::rustc-check-cfg=cfg(shared_object, supported)");
+    let object = PathBuf::from(env::var("OUT_DIR").unwrap_or_default()).join("redirect.so");
+    let target = env::var("TARGET").unwrap_or_default();
+    if !["x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"].contains(&target.as_str()) {
+        return std::fs::write(object, []).expect("the build folder is writable");
+    }
+    println!("cargo::rustc-cfg=supported");
+    let status = Command::new(env::var("RUSTC").unwrap_or_default())
+        .args(["src/lib.rs", "--crate-name=takeback_redirect", "--crate-type=cdylib"])
+        .args(["--edition=2024", "--cfg=shared_object", "--cfg=supported", "--target", &target])
+        .args(["-Copt-level=2", "-Cpanic=abort", "-Clto=fat", "-Cstrip=symbols"])
+        // libc is not linked, so the object asks for no symbol version and loads on any glibc.
+        // Before 2.34, `dlsym` is in a library of its own.
+        .arg("-Clink-arg=-Wl,--no-as-needed,-l:libdl.so.2")
+        .args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")))
+        .arg("-o")
+        .arg(object)
+        .status();
+    assert!(status.expect("rustc starts").success(), "the redirect library did not compile");
+}
