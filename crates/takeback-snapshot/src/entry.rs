@@ -1,0 +1,173 @@
+//! The functions that the kernel calls through `ctypes.PyDLL`, which keeps the GIL.
+
+use alloc::vec::Vec;
+
+use crate::arena::ARENA;
+use crate::descriptors::{Plumbing, Table};
+use crate::protocol::Wake;
+use crate::report::Report;
+use crate::sys::{self, Owned, syscall};
+use crate::threads::{Parked, Rseq};
+use crate::{hot_pages, mappings, read_only};
+
+/// Mirrored by `_Request` in the kernel's `snapshot.py`.
+#[repr(C)]
+pub struct Request {
+    /// The socket that the frozen copy listens on. The caller closes it afterwards.
+    channel: i32,
+    control: i32,
+    output: i32,
+    rseq_size: u32,
+    rseq_offset: isize,
+    /// Set in a woken clone, and valid until the next snapshot.
+    report: *const u8,
+    report_length: usize,
+}
+
+/// Leaves a frozen copy of this process behind.
+///
+/// Returns 0 in the original, a negated `errno` if there is no copy, and a [`Wake`] in each clone
+/// that the copy later wakes.
+///
+/// # Safety
+/// Call it on the main thread, and never while another function of this library runs.
+#[cfg_attr(shared_object, unsafe(no_mangle))]
+pub unsafe extern "C" fn takeback_freeze(request: &mut Request) -> i32 {
+    let mask = sys::set_signal_mask(u64::MAX);
+    // SAFETY: the last call has returned, and all that outlived it was the report.
+    let result = unsafe { ARENA.reset() }.and_then(|()| freeze(request));
+    sys::set_signal_mask(mask);
+    match result {
+        Ok(wake) => wake.map_or(0, |wake| wake as i32),
+        Err(error) => -error.0,
+    }
+}
+
+/// Stops the calling thread, for good, from changing files. Returns 0 or a negated `errno`.
+#[cfg_attr(shared_object, unsafe(no_mangle))]
+pub extern "C" fn takeback_make_thread_read_only() -> i32 {
+    read_only::confine_thread().map_or_else(|error| -error.0, |()| 0)
+}
+
+/// Notes which pages have been written since the last snapshot. See [`hot_pages`].
+///
+/// # Safety
+/// As for [`takeback_freeze`].
+#[cfg_attr(shared_object, unsafe(no_mangle))]
+pub unsafe extern "C" fn takeback_learn_hot_pages() {
+    // SAFETY: as in `takeback_freeze`.
+    if unsafe { ARENA.reset() }.is_ok() {
+        hot_pages::learn();
+    }
+}
+
+fn freeze(request: &mut Request) -> sys::Result<Option<Wake>> {
+    let parked = Parked::all()?;
+    let mut table = Table::survey(request.channel, request.control, request.output)?;
+    let alarm = alarm();
+    if sys::clone_as_sibling()? != 0 {
+        drop(parked);
+        hot_pages::copy_ahead();
+        return Ok(None);
+    }
+
+    // From here on this is not the caller's process, so a failure must not return to the caller.
+    let name = rename(b"takeback-frozen\0");
+    // SAFETY: takes no address. A group of its own keeps the cell's signals away from the copy.
+    let _ = unsafe { syscall!(SETPGID, 0, 0) };
+    if table.detach().is_err() {
+        sys::exit(1);
+    }
+    let mut ready = Vec::from(sys::pid().to_ne_bytes());
+    ready.push(table.claims_anything().into());
+    ready.extend_from_slice(table.write_locked_path().unwrap_or_default());
+    let _ = sys::write(request.channel, &ready);
+
+    let (wake, plumbing) = sleep_until_cloned(request.channel);
+    rename(&name);
+    let rseq = Rseq { offset: request.rseq_offset, size: request.rseq_size as usize };
+    let Ok(report) = take_over(wake, plumbing, &table, &parked, rseq) else { sys::exit(1) };
+    if !wake.is_throwaway() {
+        // SAFETY: four words have the layout of `struct itimerval`.
+        let _ = unsafe { syscall!(SETITIMER, 0, &alarm, 0) };
+    }
+    let report = report.0.leak();
+    (request.report, request.report_length) = (report.as_ptr(), report.len());
+    Ok(Some(wake))
+}
+
+/// The whole life of a frozen process. Returns only in a clone of it.
+fn sleep_until_cloned(channel: i32) -> (Wake, Plumbing) {
+    loop {
+        let Some((wake, plumbing)) = receive_wake(channel) else {
+            // SAFETY: takes no address. Freeing a large copy should not slow a running cell.
+            let _ = unsafe { syscall!(SETPRIORITY, 0, 0, 10) };
+            sys::exit(0);
+        };
+        match sys::clone_as_sibling() {
+            Ok(0) => return (wake, plumbing),
+            cloned => {
+                drop(plumbing);
+                let _ = sys::write(channel, &cloned.unwrap_or_else(|error| -error.0).to_ne_bytes());
+            }
+        }
+    }
+}
+
+fn take_over(
+    wake: Wake,
+    plumbing: Plumbing,
+    table: &Table,
+    parked: &Parked,
+    rseq: Rseq,
+) -> sys::Result<Report> {
+    const PR_SET_PDEATHSIG: usize = 1;
+    const SIGKILL: usize = 9;
+    // SAFETY: neither takes an address. The session is how the supervisor knows our children.
+    unsafe {
+        syscall!(SETSID)?;
+        syscall!(PRCTL, PR_SET_PDEATHSIG, SIGKILL)?;
+    }
+    let mut report = Report::default();
+    let disabled = table.attach(wake, &plumbing, &mut report);
+    mappings::review(wake, &disabled, &mut report);
+    if wake == Wake::Look {
+        // Before the threads exist, so that they inherit it.
+        read_only::confine_thread()?;
+    }
+    parked.recreate(rseq)?;
+    Ok(report)
+}
+
+fn receive_wake(channel: i32) -> Option<(Wake, Plumbing)> {
+    const TWO_DESCRIPTORS: usize = 24;
+    let (mut byte, mut rights) = (0u8, [0usize; 3]);
+    let vector = [&raw mut byte as usize, 1];
+    let mut header = [0, 0, &raw const vector as usize, 1, &raw mut rights as usize, TWO_DESCRIPTORS, 0];
+    // SAFETY: the arrays have the layouts of `msghdr`, `iovec` and a `cmsghdr` with its data.
+    let length = unsafe { syscall!(RECVMSG, channel, &mut header, 0) }.ok()?;
+    if length != 1 || rights[0] != TWO_DESCRIPTORS {
+        return None;
+    }
+    let (control, output) = (Owned(rights[2] as i32), Owned((rights[2] >> 32) as i32));
+    Some((Wake::from_byte(byte)?, Plumbing { control, output }))
+}
+
+/// The pending `alarm`, which a clone does not inherit.
+fn alarm() -> [u64; 4] {
+    let mut timer = [0u64; 4];
+    // SAFETY: four words have the layout of `struct itimerval`.
+    let _ = unsafe { syscall!(GETITIMER, 0, &mut timer) };
+    timer
+}
+
+/// Sets the name that `ps` shows, and returns the old one.
+fn rename(name: &[u8; 16]) -> [u8; 16] {
+    let mut old = [0u8; 16];
+    // SAFETY: `PR_GET_NAME` and `PR_SET_NAME` each take sixteen bytes.
+    unsafe {
+        let _ = syscall!(PRCTL, 16, &mut old);
+        let _ = syscall!(PRCTL, 15, name);
+    }
+    old
+}

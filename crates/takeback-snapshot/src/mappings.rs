@@ -1,0 +1,56 @@
+//! Writable shared mappings, the one kind of memory that a clone does not get a copy of.
+
+use alloc::vec::Vec;
+
+use crate::protocol::Wake;
+use crate::report::{Loss, Report};
+use crate::sys::{self, syscall};
+
+pub(crate) struct Mapping {
+    pub start: usize,
+    pub length: usize,
+    pub permissions: [u8; 4],
+    inode: u64,
+    path: Vec<u8>,
+}
+
+/// Reports each such mapping, and cuts off those through which a clone could do harm.
+pub(crate) fn review(wake: Wake, disabled_inodes: &[u64], report: &mut Report) {
+    for mapping in matching(|line| line.windows(6).any(|word| word == b" rw-s ")) {
+        let is_wal_index = mapping.path.ends_with(b"-shm");
+        if is_wal_index && (wake.is_throwaway() || disabled_inodes.contains(&mapping.inode)) {
+            const PRIVATE_FIXED_ANONYMOUS: usize = 0x2 | 0x10 | 0x20;
+            // SAFETY: the range stays mapped and writable. SQLite treats zeros as a damaged index.
+            let _ = unsafe {
+                syscall!(MMAP, mapping.start, mapping.length, 3, PRIVATE_FIXED_ANONYMOUS, -1, 0)
+            };
+        } else if is_wal_index || mapping.path.starts_with(b"/dev/shm/sem.") {
+            // Shared on purpose, and holds none of the user's data.
+        } else if wake.is_throwaway() {
+            // SAFETY: a write now ends this clone, where it would have changed the live state.
+            let _ = unsafe { syscall!(MPROTECT, mapping.start, mapping.length, 1) };
+        } else {
+            report.add(Loss::Mapping, -1, &mapping.path);
+        }
+    }
+}
+
+pub(crate) fn all() -> Vec<Mapping> {
+    matching(|_| true)
+}
+
+fn matching(wanted: impl Fn(&[u8]) -> bool) -> Vec<Mapping> {
+    let text = sys::read_file(b"/proc/self/maps");
+    text.split(|byte| *byte == b'\n').filter(|line| wanted(line)).filter_map(parse).collect()
+}
+
+fn parse(line: &[u8]) -> Option<Mapping> {
+    let mut fields = line.splitn(6, |byte| *byte == b' ');
+    let mut range = fields.next()?.split(|byte| *byte == b'-').map(|end| sys::parse(end, 16));
+    let (start, end) = (range.next()?? as usize, range.next()?? as usize);
+    let permissions = fields.next()?.try_into().ok()?;
+    let inode = sys::parse(fields.nth(2)?, 10)?;
+    let path = fields.next().unwrap_or_default().trim_ascii_start();
+    let path = path.strip_suffix(b" (deleted)").unwrap_or(path).to_vec();
+    Some(Mapping { start, length: end - start, permissions, inode, path })
+}

@@ -1,0 +1,337 @@
+//! Parks every other thread inside a signal handler, and recreates them in a clone.
+
+use alloc::vec::Vec;
+use core::arch::{asm, naked_asm};
+use core::ptr;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize};
+
+use crate::sys::{self, syscall};
+
+/// Where glibc keeps a thread's restartable-sequence area, relative to its thread pointer.
+#[derive(Clone, Copy)]
+pub(crate) struct Rseq {
+    pub offset: isize,
+    /// Zero if glibc registered none.
+    pub size: usize,
+}
+
+/// While this lives, the calling thread is the only one that runs.
+pub(crate) struct Parked {
+    round: u32,
+    caller: Registration,
+}
+
+impl Parked {
+    /// Parks all other threads, at a moment when each is in a system call if one comes soon.
+    ///
+    /// A thread gets a new id in a clone, and glibc's recursive mutexes and read-write locks
+    /// record their owner's id. A thread that waits in a system call rarely holds one.
+    pub(crate) fn all() -> sys::Result<Self> {
+        let tasks = sys::open(b"/proc/self/task", sys::O_RDONLY)?;
+        for pause in [50, 150, 400] {
+            let parked = Self::now(tasks.0)?;
+            if parked.threads().all(|thread| thread.in_system_call) {
+                return Ok(parked);
+            }
+            drop(parked);
+            sys::sleep_microseconds(pause);
+        }
+        Self::now(tasks.0)
+    }
+
+    /// In a clone, starts each thread again. They go on from where they were once this is dropped.
+    pub(crate) fn recreate(&self, rseq: Rseq) -> sys::Result<()> {
+        self.caller.adopt();
+        RSEQ_OFFSET.store(rseq.offset as usize, Relaxed);
+        RSEQ_SIZE.store(rseq.size, Relaxed);
+        self.threads().try_for_each(start)
+    }
+
+    fn now(tasks: i32) -> sys::Result<Self> {
+        let caller = Registration::of_this_thread();
+        if caller.tid_field == 0 {
+            return Err(sys::ENOSYS);
+        }
+        let round = RELEASED.load(Relaxed) + 1;
+        with_list(|| {
+            FIRST.store(ptr::null_mut(), Relaxed);
+            OPEN_ROUND.store(round, Relaxed);
+        });
+        let parked = Self { round, caller };
+        let deadline = sys::monotonic_microseconds() + DEADLINE_MICROSECONDS;
+        let (pid, mut signalled, mut settled_at) = (sys::pid(), Vec::new(), None);
+        let mut handler = None;
+        loop {
+            let arrivals = ARRIVALS.load(Acquire);
+            let mut waiting = sys::numbered_entries(tasks)?;
+            let count = waiting.len();
+            waiting.retain(|tid| *tid != pid && !parked.threads().any(|thread| thread.tid == *tid));
+            if waiting.is_empty() {
+                // A listing can skip a thread while another exits, so two in a row must agree.
+                if settled_at.replace(count) == Some(count) {
+                    return Ok(parked);
+                }
+                continue;
+            }
+            settled_at = None;
+            if handler.is_none() {
+                handler = Some(Handler::install()?);
+            }
+            for tid in waiting {
+                if !signalled.contains(&tid) && signal(pid, tid, round).is_ok() {
+                    signalled.push(tid);
+                }
+            }
+            if sys::monotonic_microseconds() > deadline {
+                return Err(sys::ETIMEDOUT);
+            }
+            // A thread that exits instead of parking wakes nobody, hence the short wait.
+            futex_wait(&ARRIVALS, arrivals, Some(&[0, 200_000]));
+        }
+    }
+
+    fn threads(&self) -> impl Iterator<Item = &Thread> {
+        // SAFETY: each record lies on the stack of a thread that waits until `self` is dropped.
+        let follow = |thread: *const Thread| unsafe { thread.as_ref() };
+        core::iter::successors(follow(FIRST.load(Acquire)), move |thread| follow(thread.next))
+    }
+}
+
+impl Drop for Parked {
+    fn drop(&mut self) {
+        with_list(|| OPEN_ROUND.store(0, Relaxed));
+        RELEASED.store(self.round, Release);
+        futex_wake(&RELEASED);
+    }
+}
+
+/// glibc uses this signal for `setuid`, and so lets no thread block it.
+const SIGNAL: i32 = 33;
+/// glibc's own handler ignores all but `SI_TKILL`, so a signal of ours that comes late is harmless.
+const SI_QUEUE: i32 = -1;
+const DEADLINE_MICROSECONDS: u64 = 2_000_000;
+/// Where glibc keeps a thread's id. Checked against `gettid` before it is relied on.
+const TID_OFFSET: usize = 0x2d0;
+
+/// The round that threads may still join, or 0.
+static OPEN_ROUND: AtomicU32 = AtomicU32::new(0);
+/// The last round whose threads may go on.
+static RELEASED: AtomicU32 = AtomicU32::new(0);
+static ARRIVALS: AtomicU32 = AtomicU32::new(0);
+static FIRST: AtomicPtr<Thread> = AtomicPtr::new(ptr::null_mut());
+static LIST_LOCK: AtomicBool = AtomicBool::new(false);
+static GLIBC_HANDLER: AtomicUsize = AtomicUsize::new(0);
+static RSEQ_OFFSET: AtomicUsize = AtomicUsize::new(0);
+static RSEQ_SIZE: AtomicUsize = AtomicUsize::new(0);
+
+/// A parked thread. It lies in the handler's frame on that thread's stack.
+struct Thread {
+    next: *const Thread,
+    round: u32,
+    tid: i32,
+    /// The `ucontext_t` that the kernel saved: every register, the signal mask and signal stack.
+    frame: usize,
+    in_system_call: bool,
+    name: [u8; 16],
+    registration: Registration,
+}
+
+/// What the kernel knows of a thread outside its registers, and a clone does not inherit.
+struct Registration {
+    thread_pointer: usize,
+    /// Zero for a thread that glibc did not make.
+    tid_field: usize,
+    /// Cleared when the thread exits, which is what `pthread_join` waits for.
+    clear_on_exit: usize,
+    robust_list: [usize; 2],
+}
+
+impl Registration {
+    fn of_this_thread() -> Self {
+        const PR_GET_TID_ADDRESS: usize = 40;
+        let thread_pointer: usize;
+        // SAFETY: by the x86-64 ABI, the thread control block starts with its own address.
+        unsafe { asm!("mov {}, fs:0", out(reg) thread_pointer, options(nostack, readonly)) };
+        let field = thread_pointer + TID_OFFSET;
+        // SAFETY: the offset lies within glibc's thread control block.
+        let tid_field = if unsafe { *(field as *const i32) } == sys::tid() { field } else { 0 };
+        // Kernels without the `prctl` leave the guess in place, which holds up to glibc 2.42.
+        let (mut clear_on_exit, mut head, mut length) = (tid_field, 0usize, 0usize);
+        // SAFETY: each call writes one word to each address given.
+        unsafe {
+            let _ = syscall!(PRCTL, PR_GET_TID_ADDRESS, &mut clear_on_exit);
+            let _ = syscall!(GET_ROBUST_LIST, 0, &mut head, &mut length);
+        }
+        Self { thread_pointer, tid_field, clear_on_exit, robust_list: [head, length] }
+    }
+
+    /// Makes the calling thread the one that was recorded.
+    fn adopt(&self) {
+        // SAFETY: these addresses belong to the control block that the thread now runs on.
+        unsafe {
+            if self.tid_field != 0 {
+                *(self.tid_field as *mut i32) = sys::tid();
+            }
+            let _ = syscall!(SET_TID_ADDRESS, self.clear_on_exit);
+            let _ = syscall!(SET_ROBUST_LIST, self.robust_list[0], self.robust_list[1]);
+        }
+    }
+}
+
+/// Our handler, in place of glibc's until this is dropped.
+struct Handler([usize; 4]);
+
+impl Handler {
+    fn install() -> sys::Result<Self> {
+        const SIGINFO_RESTORER_ONSTACK_RESTART: usize = 0x4 | 0x0400_0000 | 0x0800_0000 | 0x1000_0000;
+        let (handler, restorer) = (park as *const () as usize, sigreturn as *const () as usize);
+        let action = [handler, SIGINFO_RESTORER_ONSTACK_RESTART, restorer, usize::MAX];
+        let mut old = [0usize; 4];
+        // SAFETY: four words have the layout of the kernel's `struct sigaction`. libc's wrapper
+        // refuses this signal.
+        unsafe { syscall!(RT_SIGACTION, SIGNAL, &action, &mut old, 8) }?;
+        GLIBC_HANDLER.store(old[0], Relaxed);
+        Ok(Self(old))
+    }
+}
+
+impl Drop for Handler {
+    fn drop(&mut self) {
+        // SAFETY: this is the action that the kernel gave us.
+        let _ = unsafe { syscall!(RT_SIGACTION, SIGNAL, &self.0, 0, 8) };
+    }
+}
+
+/// The kernel's `siginfo_t`: the code is word 2, and a queued value word 6.
+type SignalInfo = [i32; 32];
+
+fn signal(pid: i32, tid: i32, round: u32) -> sys::Result<usize> {
+    let mut info: SignalInfo = [0; 32];
+    (info[0], info[2], info[4], info[6]) = (SIGNAL, SI_QUEUE, pid, round as i32);
+    // SAFETY: `info` has the size of `siginfo_t`.
+    unsafe { syscall!(RT_TGSIGQUEUEINFO, pid, tid, SIGNAL, &info) }
+}
+
+extern "C" fn park(signal: i32, info: &SignalInfo, frame: usize) {
+    if info[2] != SI_QUEUE {
+        if let handler @ 2.. = GLIBC_HANDLER.load(Relaxed) {
+            // SAFETY: glibc installs this handler with `SA_SIGINFO`, so it has this signature.
+            let handler: extern "C" fn(i32, &SignalInfo, usize) =
+                unsafe { core::mem::transmute(handler) };
+            handler(signal, info, frame);
+        }
+        return;
+    }
+    let mut thread = Thread {
+        next: ptr::null(),
+        round: info[6] as u32,
+        tid: sys::tid(),
+        frame,
+        in_system_call: is_in_system_call(frame),
+        name: [0; 16],
+        registration: Registration::of_this_thread(),
+    };
+    const PR_GET_NAME: usize = 16;
+    // SAFETY: a name is sixteen bytes.
+    let _ = unsafe { syscall!(PRCTL, PR_GET_NAME, &mut thread.name) };
+    let joined = with_list(|| {
+        let open = OPEN_ROUND.load(Relaxed) == thread.round;
+        if open {
+            thread.next = FIRST.load(Relaxed);
+            FIRST.store(&raw mut thread, Release);
+        }
+        open
+    });
+    if joined {
+        ARRIVALS.fetch_add(1, Release);
+        futex_wake(&ARRIVALS);
+        wait_for_release(thread.round);
+    }
+}
+
+fn is_in_system_call(frame: usize) -> bool {
+    const RAX: usize = 18;
+    const RCX: usize = 19;
+    const RIP: usize = 21;
+    // SAFETY: a `ucontext_t` starts with five words and then the general registers.
+    let words = unsafe { &*(frame as *const [usize; 22]) };
+    // `syscall` leaves its return address in RCX. A call to be restarted is two bytes before that.
+    words[RCX] == words[RIP] + 2
+        || (words[RCX] == words[RIP] && words[RAX] as isize == -(sys::EINTR.0 as isize))
+}
+
+fn start(thread: &Thread) -> sys::Result<()> {
+    // VM, FS, FILES, SIGHAND, THREAD, SYSVSEM and SETTLS, as `pthread_create` has them.
+    const SHARED: usize = 0x100 | 0x200 | 0x400 | 0x800 | 0x1_0000 | 0x4_0000 | 0x8_0000;
+    const CLONE_PARENT_SETTID: usize = 0x10_0000;
+    let Registration { thread_pointer, tid_field, .. } = thread.registration;
+    let flags = if tid_field == 0 { SHARED } else { SHARED | CLONE_PARENT_SETTID };
+    let stack = (ptr::from_ref(thread) as usize - 256) & !15;
+    let result: isize;
+    // SAFETY: the new thread runs on its old stack, below its record, where only the frames of a
+    // wait that no longer exists lie. It never returns into this function.
+    unsafe {
+        asm!("syscall", "test rax, rax", "jnz 2f", "mov rdi, r12", "call {resume}", "2:",
+            resume = sym resume, inlateout("rax") sys::number::CLONE => result, in("rdi") flags,
+            in("rsi") stack, in("rdx") tid_field, in("r10") 0usize, in("r8") thread_pointer,
+            in("r12") thread, lateout("rcx") _, lateout("r11") _, options(nostack));
+    }
+    if result < 0 { Err(sys::Errno(-result as i32)) } else { Ok(()) }
+}
+
+extern "C" fn resume(thread: &Thread) -> ! {
+    const PR_SET_NAME: usize = 15;
+    const RSEQ_SIGNATURE: usize = 0x5305_3053;
+    thread.registration.adopt();
+    let size = RSEQ_SIZE.load(Relaxed);
+    // SAFETY: the name is sixteen bytes, and the area is the one that glibc had registered.
+    unsafe {
+        let _ = syscall!(PRCTL, PR_SET_NAME, &thread.name);
+        if size != 0 && thread.registration.tid_field != 0 {
+            let area = thread.registration.thread_pointer.wrapping_add(RSEQ_OFFSET.load(Relaxed));
+            let _ = syscall!(RSEQ, area, size.max(32), 0, RSEQ_SIGNATURE);
+        }
+    }
+    wait_for_release(thread.round);
+    // SAFETY: the frame is intact, and this is the stack pointer that a returning handler leaves.
+    unsafe { asm!("mov rsp, {}", "jmp {}", in(reg) thread.frame, sym sigreturn, options(noreturn)) }
+}
+
+// SAFETY: the body is the whole of a signal restorer.
+#[unsafe(naked)]
+extern "C" fn sigreturn() -> ! {
+    naked_asm!("mov eax, {}", "syscall", const sys::number::RT_SIGRETURN)
+}
+
+fn wait_for_release(round: u32) {
+    loop {
+        let released = RELEASED.load(Acquire);
+        if released >= round {
+            return;
+        }
+        futex_wait(&RELEASED, released, None);
+    }
+}
+
+/// Every holder has all signals blocked, so it cannot be parked while it holds the lock.
+fn with_list<T>(change: impl FnOnce() -> T) -> T {
+    while LIST_LOCK.swap(true, Acquire) {
+        // SAFETY: takes no address.
+        let _ = unsafe { syscall!(SCHED_YIELD) };
+    }
+    let result = change();
+    LIST_LOCK.store(false, Release);
+    result
+}
+
+fn futex_wait(word: &AtomicU32, seen: u32, timeout: Option<&[u64; 2]>) {
+    let timeout = timeout.map_or(0, |timeout| ptr::from_ref(timeout) as usize);
+    // SAFETY: the word and the timeout, if any, outlive the call. 128 is a private wait.
+    let _ = unsafe { syscall!(FUTEX, word, 128, seen as usize, timeout) };
+}
+
+fn futex_wake(word: &AtomicU32) {
+    // SAFETY: the word outlives the call. 129 is a private wake.
+    let _ = unsafe { syscall!(FUTEX, word, 129, i32::MAX) };
+}
