@@ -143,7 +143,8 @@ fn receive_wake(channel: i32) -> Option<(Wake, Plumbing)> {
     const TWO_DESCRIPTORS: usize = 24;
     let (mut byte, mut rights) = (0u8, [0usize; 3]);
     let vector = [&raw mut byte as usize, 1];
-    let mut header = [0, 0, &raw const vector as usize, 1, &raw mut rights as usize, TWO_DESCRIPTORS, 0];
+    let mut header =
+        [0, 0, &raw const vector as usize, 1, &raw mut rights as usize, TWO_DESCRIPTORS, 0];
     // SAFETY: the arrays have the layouts of `msghdr`, `iovec` and a `cmsghdr` with its data.
     let length = unsafe { syscall!(RECVMSG, channel, &mut header, 0) }.ok()?;
     if length != 1 || rights[0] != TWO_DESCRIPTORS {

@@ -39,3 +39,13 @@ pub const SHARED_OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/snaps
 fn panic(_: &core::panic::PanicInfo) -> ! {
     sys::exit(101)
 }
+
+// The prebuilt `alloc` refers to these, though nothing unwinds when a panic ends the process.
+#[cfg(shared_object)]
+core::arch::global_asm!(
+    ".globl rust_eh_personality, _Unwind_Resume",
+    ".hidden rust_eh_personality, _Unwind_Resume",
+    "rust_eh_personality:",
+    "_Unwind_Resume:",
+    "ud2",
+);

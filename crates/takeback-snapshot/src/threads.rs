@@ -184,7 +184,8 @@ struct Handler([usize; 4]);
 
 impl Handler {
     fn install() -> sys::Result<Self> {
-        const SIGINFO_RESTORER_ONSTACK_RESTART: usize = 0x4 | 0x0400_0000 | 0x0800_0000 | 0x1000_0000;
+        const SIGINFO_RESTORER_ONSTACK_RESTART: usize =
+            0x4 | 0x0400_0000 | 0x0800_0000 | 0x1000_0000;
         let (handler, restorer) = (park as *const () as usize, sigreturn as *const () as usize);
         let action = [handler, SIGINFO_RESTORER_ONSTACK_RESTART, restorer, usize::MAX];
         let mut old = [0usize; 4];

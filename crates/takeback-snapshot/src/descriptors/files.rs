@@ -108,8 +108,12 @@ struct File {
 enum Change {
     None,
     /// Longer, and its old start and end are as they were.
-    Appended { size: u64 },
-    Rewritten { size: u64 },
+    Appended {
+        size: u64,
+    },
+    Rewritten {
+        size: u64,
+    },
     Deleted,
 }
 
@@ -244,7 +248,8 @@ impl Sample {
         let mut sample = Self::default();
         for offset in [size.saturating_sub(SPAN), 0] {
             let length = sys::read_at(file.0, &mut bytes, offset).unwrap_or(0);
-            let mix = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
+            let mix =
+                |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
             sample.hash = bytes[..length].iter().fold(sample.hash ^ length as u64, mix);
         }
         sample.is_sqlite = bytes.starts_with(b"SQLite format 3\0");

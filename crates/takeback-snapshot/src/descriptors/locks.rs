@@ -45,7 +45,9 @@ impl Lock {
         // SAFETY: four words have the layout of `struct flock`.
         unsafe {
             match self.kind {
-                Kind::Flock => syscall!(FLOCK, fd, (1 + usize::from(self.exclusive)) | WITHOUT_WAITING),
+                Kind::Flock => {
+                    syscall!(FLOCK, fd, (1 + usize::from(self.exclusive)) | WITHOUT_WAITING)
+                }
                 Kind::Posix => syscall!(FCNTL, fd, F_SETLK, &range),
                 Kind::OpenFile => syscall!(FCNTL, fd, F_OFD_SETLK, &range),
             }

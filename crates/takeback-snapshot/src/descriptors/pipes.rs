@@ -22,7 +22,8 @@ const F_GETPIPE_SZ: usize = 1032;
 
 impl Pipes {
     pub(super) fn add(&mut self, end: Descriptor) {
-        let known = self.0.iter().position(|pipe| pipe.ends[0].stat.identity() == end.stat.identity());
+        let known =
+            self.0.iter().position(|pipe| pipe.ends[0].stat.identity() == end.stat.identity());
         let index = known.unwrap_or_else(|| {
             let capacity = sys::fcntl(end.fd, F_GETPIPE_SZ, 0).unwrap_or(1 << 16);
             let hung_up = sys::is_hung_up(end.fd);

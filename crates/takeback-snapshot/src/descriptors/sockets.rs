@@ -110,7 +110,8 @@ impl Socket {
             return self.descriptors[0].stat.inode.abs_diff(other.descriptors[0].stat.inode) == 1;
         }
         self.peer.as_ref() == Some(&other.address)
-            && name(sys::number::GETPEERNAME, other.descriptors[0].fd).as_ref() == Some(&self.address)
+            && name(sys::number::GETPEERNAME, other.descriptors[0].fd).as_ref()
+                == Some(&self.address)
     }
 
     fn pair_with(&self, other: &Self) -> sys::Result<()> {
@@ -148,10 +149,12 @@ impl Socket {
         let (AF_UNIX, [_, _, path @ .., 0]) = (family(&self.address), &self.address[..]) else {
             return;
         };
-        let is_socket = sys::stat(path).is_ok_and(|stat| stat.mode & super::FILE_TYPE == super::SOCKET);
+        let is_socket =
+            sys::stat(path).is_ok_and(|stat| stat.mode & super::FILE_TYPE == super::SOCKET);
         if is_socket && let Ok(probe) = self.fresh(0) {
             // SAFETY: the address is as long as stated.
-            let result = unsafe { syscall!(CONNECT, probe.0, &self.address[..], self.address.len()) };
+            let result =
+                unsafe { syscall!(CONNECT, probe.0, &self.address[..], self.address.len()) };
             if result == Err(sys::ECONNREFUSED) {
                 let _ = sys::unlink(path);
             }
@@ -162,7 +165,9 @@ impl Socket {
     /// is left silent, since an event loop would spin on one that is always ready.
     fn hang_up(&self, loss: Loss) {
         const SOCK_DGRAM: i32 = 2;
-        if let Ok([socket, _]) = pair(if matches!(loss, Loss::Unbound) { SOCK_DGRAM } else { SOCK_STREAM }) {
+        if let Ok([socket, _]) =
+            pair(if matches!(loss, Loss::Unbound) { SOCK_DGRAM } else { SOCK_STREAM })
+        {
             self.restore(&socket);
         }
     }
@@ -203,7 +208,8 @@ fn describe(address: &[u8]) -> Vec<u8> {
 fn name(call: usize, fd: i32) -> Option<Vec<u8>> {
     let (mut address, mut length) = ([0u8; 128], 128u32);
     // SAFETY: the buffer is as long as stated.
-    unsafe { sys::raw(call, &[fd as usize, &raw mut address as usize, &raw mut length as usize]) }.ok()?;
+    unsafe { sys::raw(call, &[fd as usize, &raw mut address as usize, &raw mut length as usize]) }
+        .ok()?;
     address.get(..length as usize).map(<[u8]>::to_vec)
 }
 

@@ -1,0 +1,1 @@
+"""The Python side of takeback: IPython, driven by the supervisor. Private to takeback."""

@@ -1,0 +1,128 @@
+"""The event loop, which runs between cells as well as in them, and interruption."""
+
+import asyncio
+import functools
+import select
+import signal
+import threading
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from time import process_time_ns, thread_time_ns
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# Other threads' CPU time, in nanoseconds, past which a snapshot is out of date.
+_STIRRED = 500_000
+
+
+class Background:
+    def __init__(self, control: int) -> None:
+        self.loop: Any = asyncio.SelectorEventLoop()
+        self.was_interrupted = False
+        self._control = control
+        self._events = select.poll()
+        self._events.register(control, select.POLLIN)
+        self._events.register(self.loop._selector.fileno(), select.POLLIN)
+        self._in_user_code = False
+        self._cell: asyncio.Task[Any] | None = None
+        self._loop_ran = False
+        self._thread_time = 0
+        self._allow_blocking_runs()
+        self._listen_for_interrupts()
+
+    def run_until_command(self) -> None:
+        while True:
+            is_idle = not self.loop._ready and not self.loop._scheduled
+            ready = self._events.poll(None if is_idle else 0)
+            if any(source == self._control for source, _ in ready):
+                return
+            self._loop_ran = True
+            self.loop.add_reader(self._control, self.loop.stop)
+            try:
+                # A task may raise these through the loop. It ends that task, not the kernel.
+                with suppress(KeyboardInterrupt, SystemExit):
+                    self.loop.run_forever()
+            finally:
+                self.loop.remove_reader(self._control)
+
+    def mark_still(self) -> None:
+        self._loop_ran = False
+        self._thread_time = process_time_ns() - thread_time_ns()
+
+    def has_stirred(self) -> bool:
+        """Whether tasks or Python threads have moved on since the last snapshot."""
+        return self._loop_ran or (
+            threading.active_count() > 1
+            and process_time_ns() - thread_time_ns() - self._thread_time > _STIRRED
+        )
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Runs user code, with the loop seeming to run, as it does in a Jupyter cell."""
+        self.was_interrupted = False
+        self._listen_for_interrupts()
+        asyncio.set_event_loop(self.loop)
+        asyncio._set_running_loop(self.loop)
+        self._in_user_code = True
+        try:
+            yield
+        finally:
+            self._in_user_code = False
+            asyncio._set_running_loop(None)
+
+    def run_cell(self, cell: Coroutine[Any, Any, T]) -> T:
+        """Runs a cell that awaits."""
+        task: asyncio.Task[T] = self.loop.create_task(cell)
+        outer, self._cell = self._cell, task
+        try:
+            while not task.done():
+                try:
+                    self.loop.run_until_complete(task)
+                except (KeyboardInterrupt, SystemExit):
+                    # Raised by another task, through the loop.
+                    if self.was_interrupted:
+                        task.cancel()
+            return task.result()
+        finally:
+            self._cell = outer
+
+    def _listen_for_interrupts(self) -> None:
+        signal.signal(signal.SIGINT, self._interrupt)
+
+    def _interrupt(self, number: int, frame: object) -> None:
+        self.was_interrupted = True
+        in_task = asyncio.current_task(self.loop) is not None
+        if self._cell and not in_task:
+            self.loop.call_soon_threadsafe(self._cell.cancel)
+        elif self._in_user_code or in_task:
+            raise KeyboardInterrupt
+
+    def _allow_blocking_runs(self) -> None:
+        """Lets a cell that does not await call ``asyncio.run``, which Jupyter refuses."""
+
+        def stepping_aside(function: Callable[..., T]) -> Callable[..., T]:
+            @functools.wraps(function)
+            def run(*arguments: Any, **options: Any) -> T:
+                if asyncio._get_running_loop() is not self.loop or self.loop.is_running():
+                    return function(*arguments, **options)
+                asyncio._set_running_loop(None)
+                try:
+                    return function(*arguments, **options)
+                finally:
+                    asyncio.set_event_loop(self.loop)
+                    asyncio._set_running_loop(self.loop)
+
+            return run
+
+        targets: list[tuple[Any, str]] = [
+            (asyncio, "run"),
+            (asyncio.BaseEventLoop, "run_until_complete"),
+            (asyncio.BaseEventLoop, "run_forever"),
+        ]
+        if runner := getattr(asyncio, "Runner", None):
+            targets.append((runner, "run"))
+        for owner, name in targets:
+            setattr(owner, name, stepping_aside(getattr(owner, name)))
+        # Scripts end with `get_event_loop().close()`, but later cells need this loop.
+        self.loop.close = lambda: None

@@ -1,0 +1,107 @@
+"""The kernel's life: start, then obey one command after another."""
+
+import gc
+import importlib
+import json
+import os
+import sys
+from typing import Any
+
+from . import errors, process, recovery, snapshot
+from .background import Background
+from .link import Link, Message
+from .shell import Shell
+from .variables import names
+
+_getpid = os.getpid
+
+
+def main(control: int, library: bytes, preload: list[str]) -> None:
+    link = Link(control)
+    link.take_over_standard_streams()
+    process.prepare(link.control.fileno())
+    kernel = Kernel(link, library)
+    sys.path.insert(0, "")
+    failures = _preload(preload)
+    # The collector writes to every object that it visits, which would copy their pages.
+    gc.freeze()
+    gc.enable()
+    link.send({"event": "ready", "python": sys.version.split()[0], "failed_preloads": failures})
+    kernel.serve()
+
+
+class Kernel:
+    def __init__(self, link: Link, library: bytes) -> None:
+        self.link = link
+        self.background = Background(link.control.fileno())
+        self.shell = Shell.start(link, self.background)
+        self.pid = _getpid()
+        snapshot.load(library)
+        recovery.watch_children()
+
+    def serve(self) -> None:
+        while True:
+            self.background.run_until_command()
+            command, descriptor = self.link.receive()
+            action = command["do"]
+            if command.get("unless_stirred") and self.background.has_stirred():
+                self.link.send({"event": "stirred"})
+                if descriptor is not None:
+                    os.close(descriptor)
+                continue
+            if command.get("peer"):
+                command["arguments"]["peer"], descriptor = descriptor, None
+            if action == "run":
+                self.finish(self.shell.run(command["code"], command["rich"], command["silent"]))
+            elif action == "call":
+                self.call(command["function"], command["arguments"])
+            else:
+                if action == "rehearse":
+                    self.shell.rehearse()
+                    snapshot.learn_hot_pages()
+                self.finish({})
+            if descriptor is not None:
+                self.freeze(descriptor)
+
+    def call(self, function: str, arguments: Message) -> None:
+        module, _, name = function.rpartition(".")
+        try:
+            with self.background.interruptible():
+                target = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+                value: Any = target(**arguments)
+            has_blob = isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], bytes)
+            value, blob = value if has_blob else (value, b"")
+            # The supervisor could not read NaN, and would wait for an answer in vain.
+            json.dumps(value, allow_nan=False, default=str)
+            self.finish({"value": value}, blob)
+        except BaseException as error:
+            self.finish(errors.record(error))
+
+    def finish(self, result: Message, blob: bytes = b"") -> None:
+        if _getpid() != self.pid:
+            # The cell forked, and this is its child running off the end.
+            os._exit(0)
+        self.link.send({"event": "done", "cells": self.shell.execution_count - 1, **result}, blob)
+
+    def freeze(self, channel: int) -> None:
+        children = recovery.note_children()
+        woken = snapshot.freeze(channel, self.link.control.fileno(), self.link.output)
+        if woken:
+            self.pid = _getpid()
+            notes = recovery.recover(woken, children)
+            greeting, _ = self.link.receive()
+            if greeting["seed"] is not None:
+                recovery.reseed(greeting["seed"])
+            listed = names() if greeting["list_names"] else []
+            self.link.send({"event": "woke", "notes": notes, "names": listed})
+        self.background.mark_still()
+
+
+def _preload(modules: list[str]) -> list[str]:
+    failures = []
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except BaseException as error:
+            failures.append(f"Could not preload '{module}': {type(error).__name__}: {error}")
+    return failures

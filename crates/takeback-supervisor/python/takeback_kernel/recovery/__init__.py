@@ -1,0 +1,53 @@
+"""Mends what Python remembers of its old process, in a clone that has just been woken."""
+
+import asyncio
+import os
+import sys
+import threading
+from typing import Any
+
+from ..snapshot import BRANCH, REPLACE, Woken
+from . import children, handles
+from .children import Children, note_children, watch_children
+
+__all__ = ["note_children", "recover", "reseed", "watch_children"]
+
+
+def recover(woken: Woken, earlier: Children) -> list[str]:
+    """Returns what could not be restored, a clause each."""
+    # First, and without any I/O, so that other threads have had no turn yet.
+    orphans = children.disown(earlier)
+    threading.main_thread()._native_id = os.getpid()  # type: ignore[attr-defined]
+    if sys.version_info < (3, 12) and threading.active_count() > 1:
+        _remind_event_loops()
+    if woken.purpose not in (REPLACE, BRANCH):
+        return []
+    notes = handles.mend(woken.losses)
+    if woken.purpose == BRANCH:
+        notes += [f"subprocess {name} stays with the parent session" for name in orphans]
+    return notes
+
+
+def reseed(seed: int) -> None:
+    """Gives a fresh session random numbers of its own."""
+    modules: dict[str, Any] = sys.modules
+    if "random" in modules:
+        modules["random"].seed(seed)
+    if "numpy.random" in modules:
+        modules["numpy.random"].seed([seed & 0xFFFF_FFFF, seed >> 32])
+    if "torch" in modules:
+        modules["torch"].manual_seed(seed)
+
+
+def _remind_event_loops() -> None:
+    """Before Python 3.12, a thread forgets its running loop when the pid changes."""
+    for innermost in sys._current_frames().values():
+        frame: Any = innermost
+        while frame and frame.f_code.co_name != "run_forever":
+            frame = frame.f_back
+        loop: Any = frame and frame.f_locals.get("self")
+        if isinstance(loop, asyncio.BaseEventLoop):
+            reminder = asyncio.Handle(asyncio._set_running_loop, (loop,), loop)
+            loop._ready.appendleft(reminder)  # type: ignore[attr-defined]
+            # The loop may be part of the way through a count of callbacks, so it needs one more.
+            loop.call_soon_threadsafe(int)

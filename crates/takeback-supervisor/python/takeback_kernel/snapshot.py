@@ -1,0 +1,78 @@
+"""Calls the snapshot library."""
+
+import ctypes
+import errno
+import os
+import struct
+from contextlib import suppress
+from typing import NamedTuple
+
+# Mirrors `Wake` in the library.
+REPLACE, BRANCH, COPY, LOOK = 1, 2, 3, 4
+
+
+class Loss(NamedTuple):
+    kind: str
+    descriptor: int
+    subject: str
+
+
+class Woken(NamedTuple):
+    purpose: int
+    losses: list[Loss]
+
+
+def load(image: bytes) -> None:
+    """Where the library cannot be loaded, each `freeze` reports that to the supervisor."""
+    global _library
+    with suppress(OSError), open(os.memfd_create("takeback-snapshot"), "wb") as file:
+        file.write(image)
+        file.flush()
+        # The loader knows a library by its path, and a later one could get this number again.
+        _library = ctypes.PyDLL(f"/proc/self/fd/../fd/./{file.fileno()}")
+    with suppress(ValueError):
+        libc = ctypes.CDLL(None)
+        _request.rseq_offset = ctypes.c_ssize_t.in_dll(libc, "__rseq_offset").value
+        _request.rseq_size = ctypes.c_uint.in_dll(libc, "__rseq_size").value
+
+
+def freeze(channel: int, control: int, output: int) -> Woken | None:
+    """Returns None in this process, and returns again in each clone that is woken later."""
+    _request.channel, _request.control, _request.output = channel, control, output
+    result = _library.takeback_freeze(_reference) if _library else -errno.ENOSYS
+    if result < 0:
+        with suppress(OSError):
+            os.write(channel, struct.pack("i", result))
+    _close(channel)
+    if result <= 0:
+        return None
+    fields = os.fsdecode(ctypes.string_at(_request.report, _request.report_length)).split("\0")
+    entries = zip(fields[::3], map(int, fields[1::3]), fields[2::3], strict=False)
+    return Woken(result, [Loss(*entry) for entry in entries])
+
+
+def learn_hot_pages() -> None:
+    if _library:
+        _library.takeback_learn_hot_pages()
+
+
+def make_thread_read_only() -> bool:
+    return _library is not None and _library.takeback_make_thread_read_only() == 0
+
+
+class _Request(ctypes.Structure):
+    _fields_ = (
+        ("channel", ctypes.c_int),
+        ("control", ctypes.c_int),
+        ("output", ctypes.c_int),
+        ("rseq_size", ctypes.c_uint),
+        ("rseq_offset", ctypes.c_ssize_t),
+        ("report", ctypes.c_void_p),
+        ("report_length", ctypes.c_size_t),
+    )
+
+
+_library: ctypes.PyDLL | None = None
+_request = _Request()
+_reference = ctypes.byref(_request)
+_close = os.close
