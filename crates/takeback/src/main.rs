@@ -1,1 +1,34 @@
-fn main() {}
+//! takeback: a Python runtime for AI agents in which any cell can be taken back.
+
+mod app;
+mod cli;
+mod host_files;
+mod logging;
+mod mcp;
+mod options;
+mod tools;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    // These two run inside the sandbox, and must start before any thread does.
+    #[cfg(target_os = "linux")]
+    match std::env::args_os().nth(1).as_ref().and_then(|command| command.to_str()) {
+        Some("enter-sandbox") => takeback_sandbox::enter(),
+        Some("supervisor") => {
+            return report(
+                takeback_supervisor::run().map(|()| ExitCode::SUCCESS).map_err(Into::into),
+            );
+        }
+        _ => {}
+    }
+    logging::start();
+    report(cli::run())
+}
+
+fn report(result: anyhow::Result<ExitCode>) -> ExitCode {
+    result.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}

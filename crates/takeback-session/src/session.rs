@@ -1,0 +1,266 @@
+//! One session or branch. Dropping the future of any call here cancels that call.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use takeback_sandbox::Report;
+use takeback_supervisor::wire::{
+    Call, Cell, Difference, Event, Forked, History, Interrupt, Operation, Outcome, Point, Receiver,
+    Request, Restored, Saved, Sender, Started,
+};
+use tokio::sync::{Mutex, OwnedMutexGuard, OwnedSemaphorePermit};
+use tokio::time::{Instant, timeout_at};
+
+use crate::sandbox::Sandbox;
+use crate::slot::{Queue, Slot};
+use crate::{Error, Result};
+
+/// How far a supervisor may overrun a request's own timeout before its sandbox is ended.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(Clone)]
+pub struct Session {
+    slot: Arc<Slot>,
+    branch: u32,
+    queue: Queue,
+    pub(crate) report: Report,
+}
+
+/// A request whose answer has not come yet. Dropping it cancels the request.
+pub struct Running {
+    slot: Arc<Slot>,
+    sandbox: Arc<Sandbox>,
+    report: Report,
+    deadline: Option<Instant>,
+    receiver: Receiver,
+    pub(crate) sender: Arc<Mutex<Sender>>,
+    _place: OwnedSemaphorePermit,
+}
+
+/// Stops a running cell as Jupyter's button does: its effects stay, if it stops within a second.
+#[derive(Clone)]
+pub struct Interrupter(std::sync::Weak<Mutex<Sender>>);
+
+impl Session {
+    pub fn handle(&self) -> String {
+        self.slot.handle_of(self.branch)
+    }
+
+    /// The handle of the session that this one was branched from, at however many removes.
+    pub fn root_handle(&self) -> &str {
+        &self.slot.handle
+    }
+
+    /// Hold this across a whole tool call, so that calls run in the order in which they came.
+    pub async fn turn(&self) -> OwnedMutexGuard<()> {
+        self.queue.clone().lock_owned().await
+    }
+
+    pub async fn started(&self) -> Result<Started> {
+        Ok(self.sandbox().await?.started.clone())
+    }
+
+    /// Changes when the sandbox is replaced. State ids are unique only within one sandbox.
+    pub async fn sandbox_id(&self) -> Result<String> {
+        Ok(self.sandbox().await?.id.clone())
+    }
+
+    /// Where a person finds `/app` on the host, if it is there.
+    pub async fn host_workspace(&self) -> Result<Option<PathBuf>> {
+        Ok(self.sandbox().await?.host_workspace.clone())
+    }
+
+    pub async fn execute(&self, cell: Cell) -> Result<Outcome> {
+        Ok(self.start(cell).await?.outcome().await?.0)
+    }
+
+    /// Starts a cell, for a caller that wants its outputs as they come or may interrupt it.
+    pub async fn start(&self, cell: Cell) -> Result<Running> {
+        let timeout = cell.timeout;
+        self.operation(Operation::Execute(cell), timeout).await
+    }
+
+    /// Returns the outcome and the function's blob.
+    pub async fn call(&self, call: Call) -> Result<(Outcome, Vec<u8>)> {
+        let timeout = Some(call.timeout);
+        self.operation(Operation::Call(call), timeout).await?.outcome().await
+    }
+
+    pub async fn undo(&self, steps: usize) -> Result<Restored> {
+        self.operate(Operation::Undo { steps }, Duration::ZERO).await
+    }
+
+    /// Counts as a step. To [`Point::CleanStart`] it is a reset.
+    pub async fn restore(&self, point: Point) -> Result<Restored> {
+        self.operate(Operation::Restore(point), Duration::ZERO).await
+    }
+
+    pub async fn save(&self, name: &str) -> Result<Saved> {
+        self.operate(Operation::Save { name: name.to_owned() }, Duration::ZERO).await
+    }
+
+    pub async fn delete(&self, name: &str) -> Result<()> {
+        self.operate(Operation::Delete { name: name.to_owned() }, Duration::ZERO).await
+    }
+
+    /// Keeps the present state under a key, for as long as memory allows, and returns its id.
+    pub async fn mark(&self, key: &str) -> Result<u64> {
+        self.operate(Operation::Mark { key: key.to_owned() }, Duration::ZERO).await
+    }
+
+    /// Leaves out what `from module import *` brought from the modules in `hide_from`.
+    pub async fn diff(
+        &self,
+        old: Point,
+        new: Point,
+        hide_from: Vec<String>,
+        timeout: Duration,
+    ) -> Result<Difference> {
+        self.operate(Operation::Diff { old, new, hide_from, timeout }, timeout).await
+    }
+
+    /// Returns the branch, and what it could not take along.
+    pub async fn fork(&self, point: Point) -> Result<(Self, Vec<String>)> {
+        let Forked { branch, not_restored } =
+            self.operate(Operation::Fork(point), Duration::ZERO).await?;
+        Ok((Self { branch, queue: self.slot.add_branch(branch), ..self.clone() }, not_restored))
+    }
+
+    pub async fn history(&self, measure_memory: bool) -> Result<History> {
+        self.operate(Operation::History { measure_memory }, Duration::ZERO).await
+    }
+
+    pub async fn last_error(&self, evaluate: &str, timeout: Duration) -> Result<Value> {
+        self.operate(Operation::LastError { evaluate: evaluate.to_owned(), timeout }, timeout).await
+    }
+
+    pub(crate) fn new(slot: Arc<Slot>, branch: u32, queue: Queue, report: Report) -> Self {
+        Self { slot, branch, queue, report }
+    }
+
+    pub(crate) async fn close_branch(&self) -> Result<()> {
+        self.slot.remove_branch(self.branch);
+        let request = Request::Close { branch: self.branch };
+        Ok(self.request(&request, Some(Duration::ZERO)).await?.answer().await?.0)
+    }
+
+    pub(crate) async fn request(
+        &self,
+        request: &Request,
+        timeout: Option<Duration>,
+    ) -> Result<Running> {
+        let sandbox = self.sandbox().await?;
+        let deadline = timeout.map(|timeout| Instant::now() + timeout + PATIENCE);
+        let (channel, place) = within(deadline, sandbox.ask(request))
+            .await
+            .map_err(|error| lose(&self.slot, &sandbox, &error))?;
+        Ok(Running {
+            slot: self.slot.clone(),
+            sandbox,
+            report: self.report.clone(),
+            deadline,
+            receiver: channel.receiver,
+            sender: Arc::new(Mutex::new(channel.sender)),
+            _place: place,
+        })
+    }
+
+    async fn sandbox(&self) -> Result<Arc<Sandbox>> {
+        self.slot.sandbox(&self.report).await
+    }
+
+    async fn operation(&self, operation: Operation, timeout: Option<Duration>) -> Result<Running> {
+        self.request(&Request::Branch { branch: self.branch, operation }, timeout).await
+    }
+
+    async fn operate<T: DeserializeOwned>(
+        &self,
+        operation: Operation,
+        timeout: Duration,
+    ) -> Result<T> {
+        Ok(self.operation(operation, Some(timeout)).await?.answer().await?.0)
+    }
+}
+
+impl Running {
+    pub fn interrupter(&self) -> Interrupter {
+        Interrupter(Arc::downgrade(&self.sender))
+    }
+
+    /// The next `Running`, `Output` or `Answer` of a cell. Not safe to cancel and call again.
+    pub async fn next(&mut self) -> Result<Event<Outcome>> {
+        let mut event: Event<Outcome> = self.event().await?.0;
+        if let Event::Answer(outcome) = &mut event {
+            outcome.notes.extend(self.sandbox.take_notes());
+        }
+        Ok(event)
+    }
+
+    async fn outcome(&mut self) -> Result<(Outcome, Vec<u8>)> {
+        let (mut outcome, blob): (Outcome, _) = self.answer().await?;
+        if outcome.value.is_null() {
+            outcome.notes.extend(self.sandbox.take_notes());
+        }
+        Ok((outcome, blob))
+    }
+
+    pub(crate) async fn answer<T: DeserializeOwned>(&mut self) -> Result<(T, Vec<u8>)> {
+        loop {
+            if let (Event::Answer(answer), blob) = self.event().await? {
+                return Ok((answer, blob));
+            }
+        }
+    }
+
+    pub(crate) async fn receive<T: DeserializeOwned>(&mut self) -> Result<(T, Vec<u8>)> {
+        within(self.deadline, self.receiver.receive())
+            .await
+            .map_err(|error| lose(&self.slot, &self.sandbox, &error))
+    }
+
+    /// For a transfer, which may take any time as long as it moves.
+    pub(crate) fn renew_deadline(&mut self) -> Instant {
+        *self.deadline.insert(Instant::now() + PATIENCE)
+    }
+
+    async fn event<T: DeserializeOwned>(&mut self) -> Result<(Event<T>, Vec<u8>)> {
+        loop {
+            match self.receive().await? {
+                (Event::Progress(line), _) => (self.report)(&format!("{line:.200}")),
+                (Event::Refused(refusal), _) => return Err(refusal.into()),
+                other => return Ok(other),
+            }
+        }
+    }
+}
+
+impl Interrupter {
+    pub async fn interrupt(&self) {
+        if let Some(sender) = self.0.upgrade() {
+            let _ = sender.lock().await.send(&Interrupt, &[]).await;
+        }
+    }
+}
+
+async fn within<T>(
+    deadline: Option<Instant>,
+    work: impl Future<Output = io::Result<T>>,
+) -> io::Result<T> {
+    match deadline {
+        Some(deadline) => timeout_at(deadline, work).await?,
+        None => work.await,
+    }
+}
+
+fn lose(slot: &Slot, sandbox: &Sandbox, error: &io::Error) -> Error {
+    let how = match error.kind() {
+        io::ErrorKind::TimedOut => "it stopped answering",
+        io::ErrorKind::InvalidData => "it sent a message that makes no sense",
+        _ => "it was killed or removed",
+    };
+    slot.lose(sandbox, how)
+}

@@ -1,0 +1,118 @@
+//! Turns the flags into the parts that every caller shares.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use takeback_sandbox::network::Rules;
+use takeback_sandbox::{Backend, DataFolder, PackageIndex, Settings};
+use takeback_session::wire::Limits;
+use takeback_session::{Launcher, Registry};
+
+use crate::host_files::HostFiles;
+use crate::options::{Options, SandboxKind};
+use crate::tools::Toolbox;
+
+pub(crate) struct App {
+    pub options: Options,
+    pub toolbox: Toolbox,
+    pub host_files: HostFiles,
+    pub launcher: Arc<Launcher>,
+    pub workspace: Option<PathBuf>,
+}
+
+/// What a command adds to the flags.
+#[derive(Default)]
+pub(crate) struct Surroundings {
+    /// Whether transfers may use the home and temporary folders when no folder is named.
+    pub is_personal: bool,
+    /// Host paths that no tool or cell may read or change. They must exist.
+    pub hidden: Vec<PathBuf>,
+    /// Host paths that no tool or cell may change. They must exist.
+    pub read_only: Vec<PathBuf>,
+}
+
+impl App {
+    /// Quick: Python is not looked at until a sandbox starts.
+    pub(crate) fn new(options: Options, surroundings: Surroundings) -> anyhow::Result<Arc<Self>> {
+        let Surroundings { is_personal, hidden, read_only } = surroundings;
+        let toolbox = Toolbox::new(&options)?;
+        let workspace = options.workspace.as_deref().map(open_workspace).transpose()?;
+        let ours = DataFolder::open()?.path().to_owned();
+        let host_files = HostFiles::new(
+            &options.allowed_dirs,
+            is_personal,
+            [&hidden[..], &[ours]].concat(),
+            read_only.clone(),
+        )?;
+        let memory_bytes = options.memory.unwrap_or_else(half_of_memory);
+        let settings = Settings {
+            python: options.python.clone(),
+            packages: [&toolbox.packages[..], &options.packages].concat(),
+            memory: Some(memory_bytes),
+            processes: options.max_processes,
+            index_credentials: options.index_credentials,
+            hidden,
+            read_only,
+            ..Settings::default()
+        };
+        let kind = options.sandbox.unwrap_or(SandboxKind::Local);
+        let launcher = Arc::new(Launcher {
+            backend: backend(kind, settings)?,
+            network: (kind != SandboxKind::None).then(|| network_rules(&options)),
+            preload: [&toolbox.preload[..], &options.preload].concat(),
+            snapshots: !options.no_snapshots,
+            limits: Limits {
+                memory_bytes,
+                processes: options.max_processes,
+                output_characters: options.max_output as usize,
+                undo_steps: options.undo_steps as usize,
+            },
+        });
+        Ok(Arc::new(Self { options, toolbox, host_files, launcher, workspace }))
+    }
+
+    /// The sessions of one caller.
+    pub(crate) fn new_registry(&self) -> Arc<Registry> {
+        Arc::new(Registry::new(
+            self.launcher.clone(),
+            self.workspace.clone(),
+            self.options.max_sessions as usize,
+        ))
+    }
+}
+
+fn backend(kind: SandboxKind, settings: Settings) -> anyhow::Result<Arc<dyn Backend>> {
+    Ok(match kind {
+        SandboxKind::Local => Arc::new(takeback_sandbox::Local::new(settings)?),
+        SandboxKind::None => Arc::new(takeback_sandbox::Unconfined::new(settings)?),
+    })
+}
+
+fn network_rules(options: &Options) -> Arc<Rules> {
+    let index =
+        PackageIndex::of_host().hosts().iter().filter_map(|host| host.parse().ok()).collect();
+    Arc::new(Rules::new(
+        options.network.unwrap_or_default(),
+        options.allowed_domains.clone(),
+        index,
+    ))
+}
+
+fn open_workspace(folder: &Path) -> anyhow::Result<PathBuf> {
+    let cannot = || format!("cannot use '{}' as --workspace", folder.display());
+    ensure!(!folder.is_file(), "{}: it is a file, not a folder", cannot());
+    std::fs::create_dir_all(folder).and_then(|()| folder.canonicalize()).with_context(cannot)
+}
+
+/// Of the machine, or of the container that we run in.
+fn half_of_memory() -> u64 {
+    let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+    let machine = read("/proc/meminfo")
+        .split_whitespace()
+        .nth(1)
+        .and_then(|kilobytes| kilobytes.parse::<u64>().ok());
+    let containers = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+    let containers = containers.into_iter().filter_map(|path| read(path).trim().parse().ok());
+    containers.fold(machine.map_or(8 << 30, |kilobytes| kilobytes << 10), u64::min) / 2
+}

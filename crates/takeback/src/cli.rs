@@ -1,0 +1,52 @@
+//! The commands, and the way from each to its module.
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::mcp;
+use crate::options::Options;
+
+/// A Python runtime for AI agents in which any cell can be taken back.
+///
+/// With no command, and input that is not a terminal, it acts as `takeback mcp`.
+#[derive(Parser)]
+#[command(name = "takeback", version, args_conflicts_with_subcommands = true, max_term_width = 100)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve MCP over standard input and output.
+    Mcp(Box<Options>),
+}
+
+pub(crate) fn run() -> anyhow::Result<ExitCode> {
+    let Cli { command, options } = Cli::parse();
+    let command = match command {
+        Some(command) => command,
+        None if std::io::stdin().is_terminal() => {
+            Cli::command().print_help()?;
+            return Ok(ExitCode::from(2));
+        }
+        None => Command::Mcp(Box::new(options)),
+    };
+    match command {
+        Command::Mcp(options) => on_one_thread(mcp::serve_stdio(*options))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// One thread answers soonest, as no call has to wake another.
+fn on_one_thread<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(work);
+    // A read of standard input may be blocked for ever.
+    runtime.shutdown_timeout(std::time::Duration::from_millis(200));
+    result
+}

@@ -1,0 +1,191 @@
+//! Which files on the host a tool may read or write, and streaming to and from them.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use takeback_supervisor::paths::resolve;
+use tempfile::NamedTempFile;
+
+pub(crate) struct HostFiles {
+    allowed: Vec<PathBuf>,
+    /// Set if the home folder is allowed by default, and so without its hidden paths.
+    home: Option<PathBuf>,
+    hidden: Vec<PathBuf>,
+    read_only: Vec<PathBuf>,
+}
+
+/// A file that takes its target's place when it is finished, and vanishes if it is not.
+pub(crate) struct Replacement {
+    file: NamedTempFile,
+    target: PathBuf,
+    shown: PathBuf,
+    _folder: File,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Direction {
+    Upload,
+    Download,
+}
+
+impl HostFiles {
+    pub(crate) fn new(
+        named: &[PathBuf],
+        is_personal: bool,
+        hidden: Vec<PathBuf>,
+        read_only: Vec<PathBuf>,
+    ) -> anyhow::Result<Self> {
+        let check = |folder: &PathBuf| {
+            let cannot = || format!("cannot use '{}' as --allowed-dir", folder.display());
+            let resolved =
+                expand(folder).and_then(|folder| folder.canonicalize()).with_context(cannot)?;
+            ensure!(resolved.is_dir(), "{}: it is not a folder", cannot());
+            Ok(resolved)
+        };
+        let mut allowed = named.iter().map(check).collect::<anyhow::Result<Vec<_>>>()?;
+        let mut home = None;
+        if is_personal && allowed.is_empty() {
+            // A service account's home may be the root, which is not what "home" promises.
+            home = std::env::home_dir()
+                .and_then(|home| home.canonicalize().ok())
+                .filter(|home| home.parent().is_some());
+            let temporary = [std::env::temp_dir(), "/tmp".into()]
+                .into_iter()
+                .filter_map(|folder| folder.canonicalize().ok());
+            allowed = home.iter().cloned().chain(temporary).collect();
+            allowed.dedup();
+        }
+        let resolved = |paths: Vec<PathBuf>| {
+            paths.iter().filter_map(|path| resolve(&expand(path).ok()?).ok()).collect()
+        };
+        Ok(Self { allowed, home, hidden: resolved(hidden), read_only: resolved(read_only) })
+    }
+
+    pub(crate) fn open(&self, path: &str) -> anyhow::Result<File> {
+        let resolved = self.resolve(path, Direction::Upload)?;
+        let describe = |error: std::io::Error| match error.kind() {
+            ErrorKind::NotFound | ErrorKind::NotADirectory => anyhow!("File not found: {path}"),
+            _ => anyhow!("Cannot read {path}: {error}"),
+        };
+        ensure!(fs::metadata(&resolved).map_err(describe)?.is_file(), "Not a file: {path}");
+        let file = open_without_waiting(&resolved).map_err(describe)?;
+        ensure!(file.metadata()?.is_file(), "Not a file: {path}");
+        self.judge(&real_path(&file, &resolved), path, Direction::Upload)?;
+        Ok(file)
+    }
+
+    /// Says whether [`Self::replace`] would be allowed, and makes nothing.
+    pub(crate) fn check_target(&self, path: &str) -> anyhow::Result<PathBuf> {
+        let resolved = self.resolve(path, Direction::Download)?;
+        ensure!(
+            !path.ends_with('/') && (!resolved.exists() || resolved.is_file()),
+            "Not a file: {path}"
+        );
+        Ok(resolved)
+    }
+
+    /// Makes the parent folders too.
+    pub(crate) fn replace(&self, path: &str) -> anyhow::Result<Replacement> {
+        let shown = self.check_target(path)?;
+        let (Some(parent), Some(name)) = (shown.parent(), shown.file_name()) else {
+            bail!("Not a file: {path}")
+        };
+        let cannot = || format!("Cannot write {path}");
+        let folder = fs::create_dir_all(parent)
+            .and_then(|()| open_without_waiting(parent))
+            .with_context(cannot)?;
+        self.judge(&real_path(&folder, parent).join(name), path, Direction::Download)?;
+        let through = through(&folder, parent);
+        let mut builder = tempfile::Builder::new();
+        #[cfg(unix)]
+        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+        let file =
+            builder.prefix(".takeback-download-").tempfile_in(&through).with_context(cannot)?;
+        if let Ok(old) = fs::metadata(&shown) {
+            file.as_file().set_permissions(old.permissions()).with_context(cannot)?;
+        }
+        Ok(Replacement { file, target: through.join(name), shown, _folder: folder })
+    }
+
+    fn resolve(&self, path: &str, direction: Direction) -> anyhow::Result<PathBuf> {
+        let resolved = expand(Path::new(path)).and_then(|path| resolve(&path));
+        let resolved = resolved.with_context(|| format!("Cannot use the path '{path}'"))?;
+        self.judge(&resolved, path, direction)?;
+        Ok(resolved)
+    }
+
+    fn judge(&self, resolved: &Path, given: &str, direction: Direction) -> anyhow::Result<()> {
+        let within =
+            |folders: &[PathBuf]| folders.iter().any(|folder| resolved.starts_with(folder));
+        let in_home = self.home.as_ref().and_then(|home| resolved.strip_prefix(home).ok());
+        let reason = if within(&self.hidden)
+            || (direction == Direction::Download && within(&self.read_only))
+        {
+            "It belongs to takeback or its operator.".to_owned()
+        } else if in_home
+            .is_some_and(|rest| rest.iter().any(|part| part.as_encoded_bytes().starts_with(b".")))
+        {
+            "Hidden paths in the home folder need --allowed-dir.".to_owned()
+        } else if within(&self.allowed) {
+            return Ok(());
+        } else {
+            let allowed: Vec<_> =
+                self.allowed.iter().map(|folder| folder.display().to_string()).collect();
+            format!(
+                "Allowed: {}. The operator adds folders with --allowed-dir.",
+                takeback_session::wire::list(&allowed, ", ")
+            )
+        };
+        let direction = if direction == Direction::Upload { "upload" } else { "download" };
+        bail!("Path '{given}' is not within allowed directories for {direction}. {reason}")
+    }
+}
+
+impl Replacement {
+    pub(crate) fn write(&mut self, bytes: &[u8]) -> anyhow::Result<()> {
+        let written = self.file.as_file().write_all(bytes);
+        written
+            .with_context(|| format!("Cannot write {}, so it is as it was", self.shown.display()))
+    }
+
+    /// Returns the path that was written.
+    pub(crate) fn finish(self) -> anyhow::Result<PathBuf> {
+        let persisted = self.file.persist(&self.target).map_err(|failure| failure.error);
+        persisted.with_context(|| {
+            format!("Cannot write {}, so it is as it was", self.shown.display())
+        })?;
+        Ok(self.shown)
+    }
+}
+
+fn expand(path: &Path) -> std::io::Result<PathBuf> {
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => Ok(home.join(rest)),
+        _ => std::path::absolute(path),
+    }
+}
+
+/// An allowed folder may be the workspace, where a cell can swap a path for a symlink or a pipe
+/// after it was judged. These three work on what was really opened.
+fn open_without_waiting(path: &Path) -> std::io::Result<File> {
+    let mut options = File::options();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::custom_flags(
+        &mut options,
+        rustix::fs::OFlags::NONBLOCK.bits() as i32,
+    );
+    options.read(true).open(path)
+}
+
+fn real_path(file: &File, opened_as: &Path) -> PathBuf {
+    fs::read_link(through(file, opened_as)).unwrap_or_else(|_| opened_as.to_owned())
+}
+
+fn through(file: &File, opened_as: &Path) -> PathBuf {
+    match cfg!(target_os = "linux") {
+        true => format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file)).into(),
+        false => opened_as.to_owned(),
+    }
+}

@@ -1,0 +1,102 @@
+//! The MCP server: the way of a call from the client to its tool.
+
+mod progress;
+mod stdio;
+
+use std::sync::Arc;
+
+use rmcp::model::{
+    CallToolRequestParams, CallToolResponse, Implementation, JsonObject, ListToolsResult,
+    PaginatedRequestParams, ServerCapabilities, ServerConfig,
+};
+use rmcp::service::RequestContext;
+use rmcp::{ErrorData, RoleServer, ServerHandler};
+use serde_json::Value;
+use takeback_sandbox::Report;
+use takeback_session::Registry;
+
+use self::progress::Progress;
+pub(crate) use self::stdio::serve_stdio;
+use crate::app::App;
+use crate::tools::{Call, Reply, Tool};
+
+const INSTRUCTIONS: &str = "Stateful IPython in a sandbox, with files in /app. The whole process is \
+    snapshotted before each cell, so a crash, hang or memory blow-up costs only that cell. Try things \
+    freely: undo takes a cell back, and fork_session runs alternatives side by side.";
+
+/// One caller's view of the server.
+#[derive(Clone)]
+pub(crate) struct Server {
+    pub app: Arc<App>,
+    pub sessions: Arc<Registry>,
+}
+
+impl ServerHandler for Server {
+    fn get_info(&self) -> ServerConfig {
+        ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
+            .with_server_info(Implementation::new("takeback", env!("CARGO_PKG_VERSION")))
+            .with_instructions(INSTRUCTIONS)
+    }
+
+    async fn list_tools(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ListToolsResult, ErrorData> {
+        Ok(ListToolsResult::with_all_items(
+            self.app.toolbox.tools().map(|tool| tool.definition.clone()).collect(),
+        ))
+    }
+
+    async fn call_tool(
+        &self,
+        request: CallToolRequestParams,
+        context: RequestContext<RoleServer>,
+    ) -> Result<CallToolResponse, ErrorData> {
+        let tool = self
+            .app
+            .toolbox
+            .find(&request.name)
+            .map_err(|message| ErrorData::invalid_params(message, None))?;
+        let mut arguments = request.arguments.unwrap_or_default();
+        // Models often send null for an argument that they mean to leave out.
+        arguments.retain(|_, value| !value.is_null());
+        let progress = Progress::new(&context);
+        let reply = tokio::select! {
+            biased;
+            // Dropping the call is what stops the cell.
+            () = context.ct.cancelled() => Reply::error("Cancelled."),
+            reply = self.run(tool, arguments, progress.reporter()) => reply.unwrap_or_else(|error| Reply::error(format!("{error:#}"))),
+            never = progress.send_each_second() => match never {},
+        };
+        Ok(reply.0.into())
+    }
+}
+
+impl Server {
+    async fn run(
+        &self,
+        tool: &Tool,
+        mut arguments: JsonObject,
+        report: Report,
+    ) -> anyhow::Result<Reply> {
+        let handle = match arguments.shift_remove("session") {
+            Some(Value::String(handle)) => handle,
+            None => String::new(),
+            Some(other) => {
+                anyhow::bail!("Wrong argument `session`: expected a string, not {other:.200}.")
+            }
+        };
+        tool.check_session(&handle)?;
+        let session = self.sessions.session(&handle, report.clone())?;
+        let call = Call {
+            app: self.app.clone(),
+            sessions: self.sessions.clone(),
+            session: session.clone(),
+            report,
+        };
+        let work = tool.prepare(call, arguments)?;
+        let _turn = if tool.takes_turns() { Some(session.turn().await) } else { None };
+        work.await
+    }
+}

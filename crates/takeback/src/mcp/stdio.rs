@@ -1,0 +1,195 @@
+//! MCP over standard input and output. No message, however malformed, ends the server.
+
+use std::io;
+use std::sync::Arc;
+
+use rmcp::model::{ClientJsonRpcMessage, ServerJsonRpcMessage};
+use rmcp::transport::Transport;
+use rmcp::{RoleServer, ServiceExt};
+use serde::Serialize;
+use serde_json::{Value, json};
+use takeback_supervisor::stdio::{self, Reader, Writer};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::sync::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::Server;
+use crate::app::{App, Surroundings};
+use crate::options::Options;
+
+const MOST_MESSAGE_BYTES: usize = 16 << 20;
+
+pub(crate) async fn serve_stdio(options: Options) -> anyhow::Result<()> {
+    let app = App::new(options, Surroundings { is_personal: true, ..Surroundings::default() })?;
+    let server = Server { sessions: app.new_registry(), app };
+    server.sessions.warm_up();
+
+    let (reader, writer) = stdio::streams();
+    let lines = Lines {
+        input: Arc::new(Mutex::new(Input {
+            reader: BufReader::new(reader),
+            line: Vec::new(),
+            is_too_long: false,
+        })),
+        output: Arc::new(Mutex::new(writer)),
+        ended: CancellationToken::new(),
+    };
+    let serving = async {
+        loop {
+            match server.clone().serve(lines.clone()).await {
+                Ok(running) => break drop(running.waiting().await),
+                // rmcp gives up on a client that opens with the wrong message. We listen again.
+                Err(error) => tracing::debug!("{error}"),
+            }
+            tokio::task::yield_now().await;
+        }
+    };
+    tokio::select! {
+        () = serving => {}
+        () = lines.ended.cancelled() => {}
+        () = asked_to_stop() => {}
+    }
+    server.sessions.close_all();
+    Ok(())
+}
+
+async fn asked_to_stop() {
+    use tokio::signal::unix::{SignalKind, signal};
+    let Ok(mut terminate) = signal(SignalKind::terminate()) else {
+        return std::future::pending().await;
+    };
+    tokio::select! {
+        _ = terminate.recv() => {}
+        _ = tokio::signal::ctrl_c() => {}
+    }
+}
+
+#[derive(Clone)]
+struct Lines {
+    input: Arc<Mutex<Input>>,
+    output: Arc<Mutex<Writer>>,
+    /// Cancelled when the client has gone.
+    ended: CancellationToken,
+}
+
+struct Input {
+    reader: BufReader<Reader>,
+    line: Vec<u8>,
+    is_too_long: bool,
+}
+
+impl Transport<RoleServer> for Lines {
+    type Error = io::Error;
+
+    fn send(
+        &mut self,
+        message: ServerJsonRpcMessage,
+    ) -> impl Future<Output = io::Result<()>> + Send + 'static {
+        self.clone().write(message)
+    }
+
+    async fn receive(&mut self) -> Option<ClientJsonRpcMessage> {
+        let mut input = self.input.lock().await;
+        while let Some((line, is_too_long)) = input.next_line().await {
+            match parse(&line, is_too_long) {
+                Ok(message) => return Some(message),
+                // On a task of its own, since rmcp may drop this future at any point.
+                Err(Some(complaint)) => drop(tokio::spawn(self.clone().write(complaint))),
+                Err(None) => {}
+            }
+        }
+        // A script may close its end with its last request, and still want quick answers.
+        tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+        self.ended.cancel();
+        None
+    }
+
+    async fn close(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Lines {
+    async fn write(self, message: impl Serialize) -> io::Result<()> {
+        let mut line = serde_json::to_vec(&message)?;
+        line.push(b'\n');
+        let mut output = self.output.lock().await;
+        let written = async { output.write_all(&line).await.and(output.flush().await) };
+        written.await.inspect_err(|_| self.ended.cancel())
+    }
+}
+
+impl Input {
+    /// Of a line that is too long, returns only the start. Safe to cancel.
+    async fn next_line(&mut self) -> Option<(Vec<u8>, bool)> {
+        loop {
+            let available = self.reader.fill_buf().await.ok().filter(|bytes| !bytes.is_empty())?;
+            let end = available.iter().position(|byte| *byte == b'\n');
+            let taken = end.map_or(available.len(), |end| end + 1);
+            self.is_too_long |= self.line.len() + taken > MOST_MESSAGE_BYTES;
+            if !self.is_too_long {
+                self.line.extend_from_slice(&available[..taken]);
+            }
+            self.reader.consume(taken);
+            if end.is_some() {
+                return Some((
+                    std::mem::take(&mut self.line),
+                    std::mem::take(&mut self.is_too_long),
+                ));
+            }
+        }
+    }
+}
+
+/// The error is the reply to send, if the line deserves one.
+fn parse(line: &[u8], is_too_long: bool) -> Result<ClientJsonRpcMessage, Option<Value>> {
+    let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii();
+    let complain = |code: i32, message: String| {
+        Some(
+            json!({"jsonrpc": "2.0", "id": leading_id(line), "error": {"code": code, "message": message}}),
+        )
+    };
+    if is_too_long {
+        let limit = MOST_MESSAGE_BYTES >> 20;
+        return Err(complain(
+            -32600,
+            format!("A message may be at most {limit} MB. Send large data with upload_file."),
+        ));
+    }
+    serde_json::from_slice(line).map_err(|_| match serde_json::from_slice::<Value>(line) {
+        _ if line.is_empty() => None,
+        Err(error) => complain(-32700, format!("The message is not valid JSON: {error}.")),
+        Ok(Value::Object(fields))
+            if fields.contains_key("method") && !fields.contains_key("id") =>
+        {
+            None
+        }
+        Ok(_) => complain(
+            -32600,
+            "The message is not one JSON-RPC 2.0 request that MCP knows.".to_owned(),
+        ),
+    })
+}
+
+/// The `id` of a message that may be cut short or damaged after it, so that its sender need not wait.
+fn leading_id(line: &[u8]) -> Value {
+    use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
+    struct Finder<'a>(&'a mut Value);
+    impl<'de> Visitor<'de> for Finder<'_> {
+        type Value = ();
+
+        fn expecting(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+            out.write_str("an object")
+        }
+
+        fn visit_map<M: MapAccess<'de>>(self, mut fields: M) -> Result<(), M::Error> {
+            while fields.next_key::<String>()?.is_some_and(|key| key != "id") {
+                fields.next_value::<IgnoredAny>()?;
+            }
+            fields.next_value().map(|id| *self.0 = id)
+        }
+    }
+    let mut id = Value::Null;
+    let _ = serde_json::Deserializer::from_slice(line).deserialize_map(Finder(&mut id));
+    if id.is_string() || id.is_number() { id } else { Value::Null }
+}

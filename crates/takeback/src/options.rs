@@ -1,0 +1,128 @@
+//! The flags that every command with sessions shares.
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use takeback_sandbox::network::{Allowed, Mode};
+
+#[derive(Args, Clone)]
+pub(crate) struct Options {
+    /// Which tools to offer, as a comma list. `core` is always on.
+    #[arg(
+        long,
+        value_name = "LIST",
+        value_delimiter = ',',
+        default_value = "core",
+        ignore_case = true
+    )]
+    pub toolsets: Vec<Toolset>,
+    /// The most characters of a cell's output in a reply. The rest goes to a file.
+    #[arg(long, value_name = "CHARACTERS", default_value_t = 40_000, value_parser = clap::value_parser!(u32).range(100..=10_000_000))]
+    pub max_output: u32,
+    /// The host folder seen as /app. Default: a fresh one in your data folder, kept for seven days if it holds files.
+    #[arg(long, value_name = "DIR")]
+    pub workspace: Option<PathBuf>,
+    /// A host folder that files may be uploaded from and downloaded to. Default over stdio: the home and temporary folders, less hidden paths in the home folder.
+    #[arg(long = "allowed-dir", value_name = "DIR")]
+    pub allowed_dirs: Vec<PathBuf>,
+
+    /// Use this interpreter and its packages, which are never changed. Default: an environment that takeback makes on first use.
+    #[arg(long, value_name = "PATH", help_heading = "Python")]
+    pub python: Option<PathBuf>,
+    /// Install a package at start.
+    #[arg(long = "with", value_name = "PACKAGE", help_heading = "Python")]
+    pub packages: Vec<String>,
+    /// Import a module into the clean start, so that it is there at once after a reset.
+    #[arg(long, value_name = "MODULE", help_heading = "Python", value_parser = module_name)]
+    pub preload: Vec<String>,
+    /// Take no snapshots. A crash then loses all variables, and there is no undo.
+    #[arg(long, help_heading = "Python")]
+    pub no_snapshots: bool,
+    /// How many steps undo reaches back, while memory allows.
+    #[arg(long, value_name = "STEPS", default_value_t = 20, help_heading = "Python", value_parser = clap::value_parser!(u32).range(..=200))]
+    pub undo_steps: u32,
+
+    /// Where cells run. Default: local. `none` gives them all of your own access.
+    #[arg(long, value_name = "KIND", ignore_case = true, help_heading = "Sandbox")]
+    pub sandbox: Option<SandboxKind>,
+    /// The memory of each sandbox, snapshots included, such as 512M or 4G. Default: half of the machine's.
+    #[arg(long, value_name = "SIZE", help_heading = "Sandbox", value_parser = memory_size)]
+    pub memory: Option<u64>,
+    /// The most processes in each sandbox.
+    #[arg(long, value_name = "COUNT", default_value_t = 1024, help_heading = "Sandbox", value_parser = clap::value_parser!(u32).range(64..=1_000_000))]
+    pub max_processes: u32,
+    /// The most sandboxes that one caller may have. Branches do not count.
+    #[arg(long, value_name = "COUNT", default_value_t = 16, help_heading = "Sandbox", value_parser = clap::value_parser!(u32).range(1..))]
+    pub max_sessions: u32,
+    /// Let cells reach a domain, *.domain, address or CIDR range, with an optional :port. The package index is always allowed.
+    #[arg(long = "allowed-domain", value_name = "D", help_heading = "Sandbox")]
+    pub allowed_domains: Vec<Allowed>,
+    /// `none` or `open`, in place of the allow-list.
+    #[arg(long, value_name = "MODE", help_heading = "Sandbox")]
+    pub network: Option<Mode>,
+    /// Give cells the credentials in the host's package index address.
+    #[arg(long, help_heading = "Sandbox")]
+    pub index_credentials: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Toolset {
+    Core,
+    All,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum SandboxKind {
+    Local,
+    None,
+}
+
+/// Reads a size such as `512M`, `4G` or `1.5GiB`. The units are powers of 1024.
+pub(crate) fn size(text: &str) -> Result<u64, String> {
+    let upper = text.trim().to_ascii_uppercase();
+    let bare = upper.strip_suffix('B').unwrap_or(&upper);
+    let bare = bare.strip_suffix('I').unwrap_or(bare);
+    let unit =
+        "KMGT".chars().zip(1..).find_map(|(unit, power)| Some((bare.strip_suffix(unit)?, power)));
+    let (number, power) = unit.unwrap_or((bare, 0));
+    match number.trim().parse::<f64>().map(|number| number * 1024f64.powi(power)) {
+        Ok(bytes) if (0.0..1e18).contains(&bytes) => Ok(bytes as u64),
+        _ => Err("expected a size such as 512M or 4G".to_owned()),
+    }
+}
+
+fn memory_size(text: &str) -> Result<u64, String> {
+    match size(text)? {
+        bytes if bytes < 64 << 20 => {
+            Err("Python needs at least 64M. Give a unit, as in 512M or 4G".to_owned())
+        }
+        bytes => Ok(bytes),
+    }
+}
+
+fn module_name(text: &str) -> Result<String, String> {
+    let is_name = |part: &str| {
+        !part.is_empty() && part.chars().all(|each| each == '_' || each.is_alphanumeric())
+    };
+    if text.split('.').all(is_name) {
+        return Ok(text.to_owned());
+    }
+    Err("expected the name that `import` takes, such as sklearn or matplotlib.pyplot".to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_take_the_usual_spellings() {
+        for (text, bytes) in
+            [("512M", 512 << 20), ("4g", 4 << 30), ("1.5GiB", 3 << 29), ("2 kb", 2048), ("7", 7)]
+        {
+            assert_eq!(size(text), Ok(bytes), "{text}");
+        }
+        for text in ["", "G", "-1G", "lots", "nan", "inf", "1X"] {
+            assert!(size(text).is_err(), "{text}");
+        }
+    }
+}

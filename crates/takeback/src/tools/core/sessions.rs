@@ -1,0 +1,36 @@
+//! `fork_session`, `new_session` and `close_session`.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::json;
+use takeback_session::wire::list;
+
+use super::NoArguments;
+use super::snapshots::point;
+use crate::tools::{Call, Reply};
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct Fork {
+    /// A named snapshot to start from. Empty: the present state.
+    #[serde(default)]
+    snapshot: String,
+}
+
+pub(super) async fn fork_session(call: Call, Fork { snapshot }: Fork) -> anyhow::Result<Reply> {
+    let (branch, left_behind) = call.session.fork(point(&snapshot)).await?;
+    let mut answer = json!({"session": branch.handle()});
+    if !left_behind.is_empty() {
+        answer["not_copied"] = json!(left_behind);
+    }
+    Ok(Reply::json(&answer))
+}
+
+pub(super) async fn new_session(call: Call, _: NoArguments) -> anyhow::Result<Reply> {
+    let session = call.sessions.new_session(call.report).await?;
+    Ok(Reply::json(&json!({"session": session.handle()})))
+}
+
+pub(super) async fn close_session(call: Call, _: NoArguments) -> anyhow::Result<Reply> {
+    let closed = call.sessions.close(&call.session).await?;
+    Ok(Reply::text(format!("Closed: {}.", list(&closed, ", "))))
+}

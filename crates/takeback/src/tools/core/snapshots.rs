@@ -1,0 +1,58 @@
+//! `reset`, `undo`, and saving, restoring and deleting named snapshots.
+
+use anyhow::ensure;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use takeback_session::wire::Point;
+
+use super::NoArguments;
+use crate::tools::{Call, Reply};
+
+#[derive(Deserialize, JsonSchema)]
+pub(crate) struct Undo {
+    #[serde(default = "one")]
+    #[schemars(range(min = 1))]
+    steps: usize,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(crate) struct Name {
+    pub name: String,
+}
+
+pub(crate) async fn reset(call: Call, _: NoArguments) -> anyhow::Result<Reply> {
+    call.session.restore(Point::CleanStart).await?;
+    Ok(Reply::text("Session reset."))
+}
+
+pub(crate) async fn undo(call: Call, Undo { steps }: Undo) -> anyhow::Result<Reply> {
+    ensure!(steps > 0, "Wrong argument `steps`: expected 1 or more.");
+    let restored = call.session.undo(steps).await?;
+    Ok(Reply::text(format!(
+        "Took back {steps} step{}. {restored}",
+        if steps == 1 { "" } else { "s" }
+    )))
+}
+
+pub(crate) async fn save_snapshot(call: Call, Name { name }: Name) -> anyhow::Result<Reply> {
+    Ok(Reply::text(call.session.save(&name).await?.report(&name)))
+}
+
+pub(crate) async fn restore_snapshot(call: Call, Name { name }: Name) -> anyhow::Result<Reply> {
+    let restored = call.session.restore(Point::Named(name.clone())).await?;
+    Ok(Reply::text(format!("Snapshot '{name}' restored. {restored}")))
+}
+
+pub(crate) async fn delete_snapshot(call: Call, Name { name }: Name) -> anyhow::Result<Reply> {
+    call.session.delete(&name).await?;
+    Ok(Reply::text(format!("Snapshot '{name}' deleted.")))
+}
+
+/// An empty name is the live state.
+pub(crate) fn point(name: &str) -> Point {
+    if name.is_empty() { Point::Present } else { Point::Named(name.to_owned()) }
+}
+
+fn one() -> usize {
+    1
+}

@@ -1,0 +1,43 @@
+//! The toolsets. A tool's handler parses its arguments, calls one thing, and words the reply.
+
+pub(crate) mod core;
+mod reply;
+mod tool;
+
+pub(crate) use self::reply::Reply;
+pub(crate) use self::tool::{Call, Effect, Seconds, Tool};
+use crate::options::Options;
+
+/// The tools on offer, and what they need in the sandbox.
+#[derive(Default)]
+pub(crate) struct Toolbox {
+    tools: Vec<Tool>,
+    pub packages: Vec<String>,
+    pub preload: Vec<String>,
+}
+
+impl Toolbox {
+    pub(crate) fn new(_options: &Options) -> anyhow::Result<Self> {
+        let mut toolbox = Self::default();
+        core::add_to(&mut toolbox);
+        Ok(toolbox)
+    }
+
+    /// Takes the place of an earlier tool of the same name.
+    pub(crate) fn add(&mut self, tool: Tool) {
+        match self.tools.iter_mut().find(|other| other.name() == tool.name()) {
+            Some(other) => *other = tool,
+            None => self.tools.push(tool),
+        }
+    }
+
+    pub(crate) fn tools(&self) -> impl Iterator<Item = &Tool> {
+        self.tools.iter()
+    }
+
+    pub(crate) fn find(&self, name: &str) -> Result<&Tool, String> {
+        self.tools().find(|tool| tool.name() == name).ok_or_else(|| {
+            format!("Unknown tool '{name:.200}'. tools/list has those on offer, and --toolsets adds more.")
+        })
+    }
+}

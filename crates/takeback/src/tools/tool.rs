@@ -1,0 +1,218 @@
+//! One tool: its definition, made from its argument type, and its handler.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{anyhow, ensure};
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use rmcp::model::{JsonObject, ToolAnnotations};
+use schemars::generate::SchemaSettings;
+use schemars::transform::RecursiveTransform;
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde::de::{DeserializeOwned, Error};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::{Value, json};
+use takeback_sandbox::Report;
+use takeback_session::{Registry, Session};
+
+use super::Reply;
+use crate::app::App;
+
+pub(crate) struct Tool {
+    pub definition: rmcp::model::Tool,
+    session: SessionUse,
+    handler: Box<Handler>,
+}
+
+/// What a handler works with. It has its session's turn, and is dropped if the call is cancelled.
+pub(crate) struct Call {
+    pub app: Arc<App>,
+    pub sessions: Arc<Registry>,
+    pub session: Session,
+    /// Takes a line for the next progress notification.
+    pub report: Report,
+}
+
+/// What a tool does to its surroundings, for MCP's annotations.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Effect {
+    Reads,
+    /// Makes something, and loses nothing.
+    Adds,
+    Changes,
+    RunsCode,
+}
+
+/// A timeout, written as a number of seconds.
+#[derive(Clone, Copy)]
+pub(crate) struct Seconds(pub Duration);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum SessionUse {
+    InTurn,
+    /// Must be named, and is not waited for.
+    Named,
+    None,
+}
+
+type Work = BoxFuture<'static, anyhow::Result<Reply>>;
+type Handler = dyn Fn(Call, JsonObject) -> anyhow::Result<Work> + Send + Sync;
+
+impl Tool {
+    /// The doc comments and defaults of `Arguments` become the schema, and `session` is added.
+    /// An `Err` from the handler becomes a reply with `isError`.
+    pub(crate) fn new<Arguments, Handling>(
+        name: &'static str,
+        effect: Effect,
+        description: &'static str,
+        handler: impl Fn(Call, Arguments) -> Handling + Send + Sync + 'static,
+    ) -> Self
+    where
+        Arguments: DeserializeOwned + JsonSchema,
+        Handling: Future<Output = anyhow::Result<Reply>> + Send + 'static,
+    {
+        let schema = input_schema(SchemaSettings::draft2020_12(), |generator| {
+            generator.into_root_schema_for::<Arguments>()
+        });
+        let handler = move |call, arguments| {
+            let arguments =
+                serde_path_to_error::deserialize(Value::Object(arguments)).map_err(explain)?;
+            Ok(handler(call, arguments).boxed())
+        };
+        let mut annotations = ToolAnnotations::new()
+            .read_only(effect == Effect::Reads)
+            .open_world(effect == Effect::RunsCode);
+        if effect != Effect::Reads {
+            annotations = annotations.destructive(effect != Effect::Adds);
+        }
+        let definition =
+            rmcp::model::Tool::new(name, description, schema).with_annotations(annotations);
+        Self { definition, session: SessionUse::InTurn, handler: Box::new(handler) }
+    }
+
+    pub(crate) fn with_output_schema(mut self, schema: Value) -> Self {
+        self.definition.output_schema = schema.as_object().cloned().map(Arc::new);
+        self
+    }
+
+    /// For a tool that touches no session, and so has no such argument and waits for none.
+    pub(crate) fn without_session(mut self) -> Self {
+        if let Some(Value::Object(properties)) =
+            Arc::make_mut(&mut self.definition.input_schema).get_mut("properties")
+        {
+            properties.shift_remove("session");
+        }
+        Self { session: SessionUse::None, ..self }
+    }
+
+    /// For a tool that must be told its session, and acts on it even in the middle of a cell.
+    pub(crate) fn with_named_session(mut self) -> Self {
+        Arc::make_mut(&mut self.definition.input_schema)
+            .insert("required".into(), json!(["session"]));
+        Self { session: SessionUse::Named, ..self }
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.definition.name
+    }
+
+    pub(crate) fn takes_turns(&self) -> bool {
+        self.session == SessionUse::InTurn
+    }
+
+    pub(crate) fn check_session(&self, handle: &str) -> anyhow::Result<()> {
+        ensure!(
+            self.session != SessionUse::Named || !handle.is_empty(),
+            "Missing argument `session`."
+        );
+        Ok(())
+    }
+
+    /// Checks the arguments, which no longer hold `session`. Nothing runs until the work is awaited.
+    pub(crate) fn prepare(&self, call: Call, arguments: JsonObject) -> anyhow::Result<Work> {
+        let known = self.definition.input_schema.get("properties").and_then(Value::as_object);
+        let known: Vec<&String> = known.into_iter().flat_map(JsonObject::keys).collect();
+        if let Some(unknown) = arguments.keys().find(|name| !known.contains(name)) {
+            let known = takeback_session::wire::list(&known, ", ");
+            return Err(anyhow!(
+                "Unknown argument `{unknown:.200}`. The arguments of {} are: {known}.",
+                self.name()
+            ));
+        }
+        (self.handler)(call, arguments)
+    }
+}
+
+impl Seconds {
+    const MOST: f64 = 7.0 * 24.0 * 3600.0;
+
+    pub(crate) const fn of<const SECONDS: u64>() -> Self {
+        Self(Duration::from_secs(SECONDS))
+    }
+}
+
+impl<'de> Deserialize<'de> for Seconds {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match Value::deserialize(deserializer)?.as_f64() {
+            Some(seconds) if seconds > 0.0 && seconds <= Self::MOST => {
+                Ok(Self(Duration::from_secs_f64(seconds)))
+            }
+            _ => Err(Error::custom(format!(
+                "expected a number of seconds, above 0 and at most {}",
+                Self::MOST
+            ))),
+        }
+    }
+}
+
+impl Serialize for Seconds {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.0.subsec_nanos() {
+            0 => serializer.serialize_u64(self.0.as_secs()),
+            _ => serializer.serialize_f64(self.0.as_secs_f64()),
+        }
+    }
+}
+
+impl JsonSchema for Seconds {
+    fn schema_name() -> Cow<'static, str> {
+        "Seconds".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        schemars::json_schema!({"type": "number", "description": "Seconds."})
+    }
+}
+
+/// Every word of a schema costs the agent tokens, so what says nothing is left out.
+fn input_schema(settings: SchemaSettings, generate: fn(SchemaGenerator) -> Schema) -> JsonObject {
+    let trim = RecursiveTransform(|schema: &mut Schema| {
+        ["title", "format"].into_iter().for_each(|key| drop(schema.remove(key)));
+    });
+    let settings = settings
+        .with_transform(trim)
+        .with(|settings| (settings.inline_subschemas, settings.meta_schema) = (true, None));
+    let mut schema = generate(settings.into_generator()).as_object().cloned().unwrap_or_default();
+    schema.shift_remove("description");
+    let properties = schema.entry("properties").or_insert_with(|| json!({}));
+    properties["session"] = json!({"type": "string"});
+    schema
+}
+
+fn explain(error: serde_path_to_error::Error<serde_json::Error>) -> anyhow::Error {
+    let (path, reason) = (error.path().to_string(), error.into_inner().to_string());
+    match reason.strip_prefix("missing field ") {
+        Some(name) => anyhow!("Missing argument {name}."),
+        None => {
+            let reason = reason
+                .replace("unknown variant", "there is no choice")
+                .replace("expected usize", "expected a whole number");
+            anyhow!(
+                "Wrong argument `{path}`: {:.500}.",
+                reason.replace("expected u64", "expected a whole number, 0 or more")
+            )
+        }
+    }
+}
