@@ -1,0 +1,1 @@
+"""Benchmarks: takeback beside its peers, in one run. Start them with `scripts/bench`."""

@@ -1,0 +1,53 @@
+"""End-to-end tests: the built binary, driven by the official MCP client."""
+
+import os
+import sys
+import time
+from contextlib import ExitStack
+
+import pytest
+
+from bench.client import binary, connect, stdio
+
+BINARY = binary("debug")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def data_folder(tmp_path_factory):
+    """Keeps environments and default workspaces out of the developer's own data folder."""
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    folder = tmp_path / "workspace"
+    folder.mkdir()
+    return folder
+
+
+@pytest.fixture
+def launch(workspace):
+    """Starts `takeback mcp` with more flags, on the tests' own Python, and connects to it."""
+    with ExitStack() as stack:
+
+        def start(*flags, python=sys.executable, workspace=workspace, environment=None, **client):
+            command = [BINARY, "mcp", *flags]
+            command += ["--python", python] if python else []
+            command += ["--workspace", workspace] if workspace else []
+            return stack.enter_context(connect(stdio(command, environment or {}), **client))
+
+        yield start
+
+
+@pytest.fixture
+def agent(launch):
+    return launch()
+
+
+def eventually(check, seconds=30):
+    """Waits until `check` returns something true, and returns that."""
+    deadline = time.monotonic() + seconds
+    while not (result := check()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
