@@ -55,7 +55,7 @@ impl Session {
 
     pub async fn remove_file(&self, path: &str) -> Result<()> {
         let request = Request::Remove { path: path.to_owned() };
-        Ok(self.request(&request, Some(Duration::ZERO)).await?.answer().await?.0)
+        self.request(&request, Some(Duration::ZERO)).await?.answer().await.map(|((), _)| ())
     }
 }
 

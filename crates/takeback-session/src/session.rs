@@ -145,7 +145,7 @@ impl Session {
     pub(crate) async fn close_branch(&self) -> Result<()> {
         self.slot.remove_branch(self.branch);
         let request = Request::Close { branch: self.branch };
-        Ok(self.request(&request, Some(Duration::ZERO)).await?.answer().await?.0)
+        self.request(&request, Some(Duration::ZERO)).await?.answer().await.map(|((), _)| ())
     }
 
     pub(crate) async fn request(

@@ -162,7 +162,7 @@ fn is_idle_sqlite(group: &[(&File, Change)]) -> bool {
     };
     let is_usable = |file: &File, change: Change| match change {
         Change::Deleted => false,
-        Change::Rewritten { size } if is_index(file) => size >= file.first.stat.size,
+        Change::Rewritten { size } if is_index(file) && size < file.first.stat.size => false,
         _ => file.locks.iter().all(|lock| is_idle(file, lock)),
     };
     group.iter().any(|(file, _)| file.sample.is_sqlite)

@@ -166,7 +166,8 @@ impl Descriptor {
     }
 }
 
-/// A descriptor on which every read, write and lock fails.
+/// A descriptor on which every read, write and lock fails. It names a file that is not empty:
+/// SQLite deletes, by name, a journal whose descriptor has the size zero.
 fn dead() -> sys::Result<Owned> {
-    sys::open(b"/dev/null", sys::O_PATH)
+    sys::open(b"/proc/self/exe", sys::O_PATH)
 }

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import select
+import selectors
 import signal
 import threading
 from collections.abc import Callable, Coroutine, Iterator
@@ -18,12 +19,13 @@ _STIRRED = 500_000
 
 class Background:
     def __init__(self, control: int) -> None:
-        self.loop: Any = asyncio.SelectorEventLoop()
+        selector = selectors.EpollSelector()
+        self.loop: Any = asyncio.SelectorEventLoop(selector)
         self.was_interrupted = False
         self._control = control
         self._events = select.poll()
         self._events.register(control, select.POLLIN)
-        self._events.register(self.loop._selector.fileno(), select.POLLIN)
+        self._events.register(selector.fileno(), select.POLLIN)
         self._in_user_code = False
         self._cell: asyncio.Task[Any] | None = None
         self._loop_ran = False
@@ -104,7 +106,7 @@ class Background:
         def stepping_aside(function: Callable[..., T]) -> Callable[..., T]:
             @functools.wraps(function)
             def run(*arguments: Any, **options: Any) -> T:
-                if asyncio._get_running_loop() is not self.loop or self.loop.is_running():
+                if self.loop.is_running() or asyncio._get_running_loop() is not self.loop:
                     return function(*arguments, **options)
                 asyncio._set_running_loop(None)
                 try:

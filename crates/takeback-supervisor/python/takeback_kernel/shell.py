@@ -27,6 +27,8 @@ from .link import Link, Message
 class Shell(InteractiveShell):
     link: Link
     background: Background
+    display_formatter: Any
+    _standard_output: object
     # Whether the cell's outputs go to a notebook, which can show every MIME type.
     rich = False
     # Libraries such as pandas look for this to tell a notebook from a terminal.

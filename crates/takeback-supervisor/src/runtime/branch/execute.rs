@@ -130,7 +130,7 @@ impl Branch {
         let failure =
             self.live()?.explain(&ending, &host.settings.limits, job.timeout, subject, code);
         let mut done = match ending {
-            Ending::Done { done, .. } => Some(done),
+            Ending::Done { done, .. } => Some(*done),
             _ => None,
         };
         let cause = failure.as_ref().map(|failure| failure.cause);

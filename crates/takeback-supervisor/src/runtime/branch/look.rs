@@ -115,7 +115,7 @@ impl Branch {
         let failure = copy.explain(&ending, &host.settings.limits, Some(timeout), "the call", None);
         drop(copy);
         let Done { value, blob, .. } = match ending {
-            Ending::Done { done, .. } => done,
+            Ending::Done { done, .. } => *done,
             _ => Done::default(),
         };
         let (text, images) = output.finish();

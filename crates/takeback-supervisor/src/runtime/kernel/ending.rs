@@ -9,7 +9,7 @@ use crate::wire::{Cause, Failure, Limits, Raised, size};
 
 pub(in crate::runtime) enum Ending {
     Done {
-        done: Done,
+        done: Box<Done>,
         timed_out: bool,
     },
     /// Not run, because the last snapshot is stale.
@@ -124,9 +124,7 @@ impl Kernel {
     }
 
     fn last_words(&self, death: Death, cell: Option<(u32, &str)>) -> Failure {
-        let mut dump = vec![0; 256 << 10];
-        let length = rustix::io::read(&self.control, &mut dump).unwrap_or(0);
-        let dump = String::from_utf8_lossy(&dump[..length]);
+        let dump = String::from_utf8_lossy(&self.ends.last_words.borrow()).into_owned();
         let frames = stack(&dump);
         let place = frames.iter().find_map(|frame| Some((frame.cell?, frame.line)));
         let (at, excerpt) = match (place, cell) {

@@ -1,10 +1,10 @@
 //! One Python process: starting or waking it, and talking to it.
 
 mod ending;
+mod ends;
 mod pieces;
 mod run;
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -17,15 +17,12 @@ use rustix::pipe::PipeFlags;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use takeback_snapshot::protocol::Wake;
-use tokio::io::{AsyncWriteExt, Interest};
-use tokio::net::UnixStream;
-use tokio::net::unix::pipe;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
 pub(super) use self::ending::Ending;
-use self::pieces::{Piece, Splitter};
-use super::frozen::{Frozen, send_with};
+use self::ends::Ends;
+use super::frozen::Frozen;
 use super::output::Collector;
 use super::processes::{Processes, Tracked};
 use super::sandbox::Host;
@@ -41,9 +38,7 @@ const WAKE_DEADLINE: Duration = Duration::from_secs(20);
 pub(super) struct Kernel {
     process: Rc<Tracked>,
     processes: Rc<Processes>,
-    /// Carries commands one way and, from a dying kernel, Python's stack the other.
-    control: UnixStream,
-    pipe: Rc<Pipe>,
+    ends: Rc<Ends>,
     reader: JoinHandle<()>,
     messages: mpsc::Receiver<(Message, Vec<u8>)>,
     is_ended: bool,
@@ -107,7 +102,7 @@ impl Kernel {
             library.len(),
         );
         // If Python has died already, its last words below say more than this error would.
-        let _ = kernel.control.write_all(&[&settings.unwrap_or_default(), library].concat()).await;
+        let _ = kernel.ends.send(&[&settings.unwrap_or_default(), library].concat(), None).await;
         let _vigil = host.watchdog.vigil();
         let message = kernel.next_message().await;
         let (printed, _) = output.finish();
@@ -157,7 +152,7 @@ impl Kernel {
     pub(super) fn end(&mut self, with_daemons: bool) -> (Vec<String>, Rc<Tracked>) {
         self.is_ended = true;
         let names = self.processes.end_family(&self.process, with_daemons);
-        self.pipe.drain();
+        self.ends.drain();
         (names, self.process.clone())
     }
 
@@ -194,32 +189,14 @@ impl Kernel {
     ) -> io::Result<Self> {
         // Should the system run out of memory, a cell is the cheapest thing to lose.
         let _ = std::fs::write(format!("/proc/{}/oom_score_adj", process.pid), "1000");
-        rustix::io::ioctl_fionbio(&control, true)?;
-        rustix::io::ioctl_fionbio(&reader, true)?;
-        let (forward, messages) = mpsc::channel(8);
-        let pipe = Rc::new(Pipe {
-            reader: pipe::Receiver::from_owned_fd_unchecked(reader)?,
-            splitter: RefCell::default(),
-            output,
-            forward,
-        });
-        Ok(Self {
-            process,
-            processes: host.processes.clone(),
-            control: UnixStream::from_std(control.into())?,
-            reader: tokio::task::spawn_local(pipe.clone().follow()),
-            pipe,
-            messages,
-            is_ended: false,
-        })
+        let (ends, messages) = Ends::new(control, reader, output)?;
+        let reader = tokio::task::spawn_local(ends.clone().follow());
+        let processes = host.processes.clone();
+        Ok(Self { process, processes, ends, reader, messages, is_ended: false })
     }
 
-    async fn send(&mut self, command: &Value, descriptor: Option<OwnedFd>) -> io::Result<()> {
-        let bytes = wire::encode(command, 0)?;
-        let descriptors: Vec<_> = descriptor.iter().map(AsFd::as_fd).collect();
-        let first = || send_with(self.control.as_fd(), &bytes, &descriptors);
-        let sent = self.control.async_io(Interest::WRITABLE, first).await?;
-        self.control.write_all(&bytes[sent..]).await
+    async fn send(&self, command: &Value, descriptor: Option<OwnedFd>) -> io::Result<()> {
+        self.ends.send(&wire::encode(command, 0)?, descriptor).await
     }
 
     /// None once the process has ended.
@@ -228,7 +205,7 @@ impl Kernel {
             biased;
             message = self.messages.recv() => message,
             () = self.process.exit() => {
-                self.pipe.drain();
+                self.ends.drain();
                 self.messages.try_recv().ok()
             }
         }
@@ -241,51 +218,6 @@ impl Drop for Kernel {
             self.end(false);
         }
         self.reader.abort();
-    }
-}
-
-/// The kernel's output, which is read between cells too, so that background work never blocks.
-struct Pipe {
-    reader: pipe::Receiver,
-    splitter: RefCell<Splitter>,
-    output: Rc<Collector>,
-    forward: mpsc::Sender<(Message, Vec<u8>)>,
-}
-
-impl Pipe {
-    async fn follow(self: Rc<Self>) {
-        while self.reader.readable().await.is_ok() {
-            match self.reader.try_io(|| self.read()) {
-                // A flood of output must not hold up timeouts.
-                Ok(1..) => tokio::task::yield_now().await,
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                _ => return,
-            }
-        }
-    }
-
-    /// Reads what is there, which is at most a full pipe.
-    fn drain(&self) {
-        (0..16).take_while(|_| matches!(self.read(), Ok(1..))).for_each(drop);
-    }
-
-    fn read(&self) -> io::Result<usize> {
-        let mut buffer = [std::mem::MaybeUninit::uninit(); 64 << 10];
-        let (bytes, _) = rustix::io::read(&self.reader, &mut buffer)?;
-        self.splitter.borrow_mut().split(bytes, &mut |piece| match piece {
-            Piece::Text { stderr, bytes } => self.output.print(stderr, bytes),
-            Piece::Message { json, blob } => match serde_json::from_slice(json) {
-                Ok(Message::Output { output }) => self.output.show(output, json.len()),
-                Ok(message) => drop(self.forward.try_send((message, blob))),
-                Err(error) => self
-                    .output
-                    .print(true, format!("[An output was dropped: {error}]\n").as_bytes()),
-            },
-            Piece::TooLarge => {
-                self.output.print(true, b"[An output was dropped: it is too large]\n")
-            }
-        });
-        Ok(bytes.len())
     }
 }
 

@@ -35,7 +35,7 @@ impl Kernel {
         if timeout_at(deadline + GRACE, self.send(command, descriptor)).await.is_err() {
             return self.give_up(true).await;
         }
-        let output = self.pipe.output.clone();
+        let output = self.ends.output.clone();
         loop {
             let wish = async {
                 match &mut caller {
@@ -46,7 +46,7 @@ impl Kernel {
             tokio::select! {
                 biased;
                 message = self.next_message() => match message {
-                    Some((Message::Done(done), blob)) => return Ending::Done { done: Done { blob, ..done }, timed_out },
+                    Some((Message::Done(done), blob)) => return Ending::Done { done: Box::new(Done { blob, ..done }), timed_out },
                     Some((Message::Stirred, _)) => return Ending::Stirred,
                     Some(_) => {}
                     None => return Ending::Died,
@@ -105,8 +105,13 @@ impl Kernel {
     /// Has Python write down where it is, which it does even from inside a C call.
     async fn give_up(&mut self, timed_out: bool) -> Ending {
         self.process.signal(Signal::STKFLT);
-        if tokio::time::timeout(Duration::from_millis(100), self.control.readable()).await.is_ok() {
+        let mut heard = 0;
+        for _ in 0..40 {
             tokio::time::sleep(Duration::from_millis(2)).await;
+            let length = self.ends.last_words.borrow().len();
+            if length > 0 && length == std::mem::replace(&mut heard, length) {
+                break;
+            }
         }
         Ending::Hung { timed_out }
     }
