@@ -85,15 +85,19 @@ fn new_line(out: &mut Vec<u8>, depth: usize) {
 }
 
 fn float_repr(number: f64) -> String {
-    let scientific = format!("{number:e}");
+    // Of two equally short and equally close forms, Python takes the even one. Rust does that
+    // only when given a precision.
+    let shortest = format!("{number:e}");
+    let length =
+        shortest.bytes().take_while(|&byte| byte != b'e').filter(u8::is_ascii_digit).count();
+    let even = format!("{number:.*e}", length - 1);
+    let scientific = if even.parse() == Ok(number) { even } else { shortest };
     let (digits, exponent) = scientific.split_once('e').expect("a finite float has an exponent");
     let exponent: i32 = exponent.parse().expect("an exponent is an integer");
-    if !(-4..16).contains(&exponent) {
-        format!("{digits}e{exponent:+03}")
-    } else if number.fract() == 0.0 {
-        format!("{number:.1}")
+    if (-4..16).contains(&exponent) {
+        format!("{number:.*}", (length as i32 - 1 - exponent).max(1) as usize)
     } else {
-        number.to_string()
+        format!("{digits}e{exponent:+03}")
     }
 }
 
@@ -186,6 +190,7 @@ mod tests {
             "1e+16",
             "1000000000000000.0",
             "5e-324",
+            "111659285584252.12",
             "1.7976931348623157e+308",
             "0.30000000000000004",
             "NaN",

@@ -131,6 +131,10 @@ impl Shared {
             Change::Outputs { id, outputs, execution_count, running } => {
                 let (_, cell) = self.find(transaction, id)?;
                 if let Some(shown) = child(transaction, &cell, "outputs") {
+                    // A person's trust in the old outputs does not extend to an agent's new ones.
+                    if let Some(metadata) = child::<MapRef>(transaction, &cell, "metadata") {
+                        set(transaction, &metadata, "trusted", &json!(false));
+                    }
                     show_outputs(transaction, &shown, outputs);
                     // JupyterLab takes a count to mean that the cell has finished.
                     set(

@@ -1,4 +1,6 @@
-use futures::{SinkExt, StreamExt};
+use std::pin::Pin;
+
+use futures::{FutureExt, SinkExt, StreamExt};
 use reqwest::Upgraded;
 use tokio::sync::{mpsc, watch};
 use tokio_tungstenite::WebSocketStream;
@@ -28,7 +30,9 @@ impl Socket {
     {
         let (outgoing, mut queue) = mpsc::unbounded_channel();
         let (report, closed) = watch::channel(None);
-        let (mut sink, mut stream) = stream.split();
+        let (mut sink, stream) = stream.split();
+        let mut stream = stream.peekable();
+        let acknowledge = outgoing.downgrade();
         let write = async move {
             while let Some(message) = queue.recv().await {
                 // After a failure, the reader finds out why.
@@ -48,6 +52,13 @@ impl Socket {
                     Some(Ok(message @ (Message::Binary(_) | Message::Text(_)))) => {
                         if let Err(reason) = receive(message.into_data()).await {
                             break reason;
+                        }
+                        // The server holds its next small message until TCP has acknowledged this
+                        // one, which takes 40 ms unless something goes back with it.
+                        if Pin::new(&mut stream).peek().now_or_never().is_none()
+                            && let Some(outgoing) = acknowledge.upgrade()
+                        {
+                            let _ = outgoing.send(Message::Pong(bytes::Bytes::new()));
                         }
                     }
                     Some(Ok(Message::Close(None))) | None => break "the server closed it".into(),
