@@ -60,6 +60,11 @@ impl Session {
         self.queue.clone().lock_owned().await
     }
 
+    /// A value that a toolset keeps with this session or branch until it is closed, one of each type.
+    pub fn attachment<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
+        self.slot.attachment(self.branch)
+    }
+
     pub async fn started(&self) -> Result<Started> {
         Ok(self.sandbox().await?.started.clone())
     }
@@ -108,8 +113,8 @@ impl Session {
     }
 
     /// Keeps the present state under a key, for as long as memory allows, and returns its id.
-    pub async fn mark(&self, key: &str) -> Result<u64> {
-        self.operate(Operation::Mark { key: key.to_owned() }, Duration::ZERO).await
+    pub async fn mark(&self, key: &str, cost: Duration) -> Result<u64> {
+        self.operate(Operation::Mark { key: key.to_owned(), cost }, Duration::ZERO).await
     }
 
     /// Leaves out what `from module import *` brought from the modules in `hide_from`.

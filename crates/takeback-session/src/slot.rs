@@ -1,5 +1,6 @@
 //! The place of one sandbox, which is started on first use and again after it is lost.
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -28,6 +29,7 @@ struct State {
     start: Option<Start>,
     workspace: Option<PathBuf>,
     queues: BTreeMap<u32, Queue>,
+    attachments: Vec<(u32, Arc<dyn Any + Send + Sync>)>,
     is_closed: bool,
 }
 
@@ -45,7 +47,13 @@ impl Slot {
         workspace: Option<PathBuf>,
     ) -> Arc<Self> {
         let queues = BTreeMap::from([(TRUNK, Queue::default())]);
-        let state = Mutex::new(State { start: None, workspace, queues, is_closed: false });
+        let state = Mutex::new(State {
+            start: None,
+            workspace,
+            queues,
+            attachments: Vec::new(),
+            is_closed: false,
+        });
         Arc::new(Self { handle, launcher, state })
     }
 
@@ -98,6 +106,7 @@ impl Slot {
         if state.start.take_if(is_this).is_some() {
             sandbox.end();
             state.queues.retain(|branch, _| *branch == TRUNK);
+            state.attachments.retain(|(branch, _)| *branch == TRUNK);
             if let Some(workspace) = sandbox.host_workspace.clone().filter(|folder| folder.exists())
             {
                 state.workspace = Some(workspace);
@@ -109,6 +118,8 @@ impl Slot {
     pub(crate) fn close(&self) {
         let mut state = self.state();
         state.is_closed = true;
+        // An attachment may hold its session, and so this slot.
+        state.attachments.clear();
         if let Some(start) = state.start.take() {
             start.task.abort();
             if let Some(Ok(sandbox)) = start.sandbox.now_or_never() {
@@ -127,6 +138,19 @@ impl Slot {
 
     pub(crate) fn remove_branch(&self, branch: u32) {
         self.state().queues.remove(&branch);
+        self.state().attachments.retain(|(owner, _)| *owner != branch);
+    }
+
+    pub(crate) fn attachment<T: Default + Send + Sync + 'static>(&self, branch: u32) -> Arc<T> {
+        let mut state = self.state();
+        let mut owned = state.attachments.iter().filter(|(owner, _)| *owner == branch);
+        owned.find_map(|(_, value)| value.clone().downcast().ok()).unwrap_or_else(|| {
+            let value = Arc::new(T::default());
+            if !state.is_closed {
+                state.attachments.push((branch, value.clone()));
+            }
+            value
+        })
     }
 
     pub(crate) fn handle_of(&self, branch: u32) -> String {

@@ -19,6 +19,8 @@ pub(crate) struct App {
     pub host_files: HostFiles,
     pub launcher: Arc<Launcher>,
     pub workspace: Option<PathBuf>,
+    /// The host folders in which a cell can make a symlink.
+    pub writable_by_cells: Vec<PathBuf>,
 }
 
 /// What a command adds to the flags.
@@ -42,7 +44,7 @@ impl App {
         let host_files = HostFiles::new(
             &options.allowed_dirs,
             is_personal,
-            [&hidden[..], &[ours]].concat(),
+            [&hidden[..], std::slice::from_ref(&ours)].concat(),
             read_only.clone(),
         )?;
         let memory_bytes = options.memory.unwrap_or_else(half_of_memory);
@@ -56,6 +58,9 @@ impl App {
             read_only,
             ..Settings::default()
         };
+        let binds =
+            settings.binds.iter().filter(|bind| bind.writable).map(|bind| bind.host.clone());
+        let writable_by_cells = binds.chain(workspace.clone()).chain([ours]).collect();
         let kind = options.sandbox.unwrap_or(SandboxKind::Local);
         let launcher = Arc::new(Launcher {
             backend: backend(kind, settings)?,
@@ -69,7 +74,7 @@ impl App {
                 undo_steps: options.undo_steps as usize,
             },
         });
-        Ok(Arc::new(Self { options, toolbox, host_files, launcher, workspace }))
+        Ok(Arc::new(Self { options, toolbox, host_files, launcher, workspace, writable_by_cells }))
     }
 
     /// The sessions of one caller.

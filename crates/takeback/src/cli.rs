@@ -24,6 +24,9 @@ pub(crate) struct Cli {
 enum Command {
     /// Serve MCP over standard input and output.
     Mcp(Box<Options>),
+    /// Use takeback as a Jupyter kernel.
+    #[command(subcommand)]
+    Kernel(crate::jupyter::Command),
 }
 
 pub(crate) fn run() -> anyhow::Result<ExitCode> {
@@ -37,6 +40,7 @@ pub(crate) fn run() -> anyhow::Result<ExitCode> {
         None => Command::Mcp(Box::new(options)),
     };
     match command {
+        Command::Kernel(command) => on_one_thread(crate::jupyter::run(command))?,
         Command::Mcp(options) => on_one_thread(mcp::serve_stdio(*options))?,
     }
     Ok(ExitCode::SUCCESS)

@@ -86,6 +86,12 @@ impl HostFiles {
         Ok(resolved)
     }
 
+    /// Whether `resolved` is in a part of `workspace` that tools and cells may not change.
+    pub(crate) fn protects(&self, workspace: &Path, resolved: &Path) -> bool {
+        let mut protected = self.hidden.iter().chain(&self.read_only);
+        protected.any(|part| part.starts_with(workspace) && resolved.starts_with(part))
+    }
+
     /// Makes the parent folders too.
     pub(crate) fn replace(&self, path: &str) -> anyhow::Result<Replacement> {
         let shown = self.check_target(path)?;

@@ -3,6 +3,7 @@
 mod app;
 mod cli;
 mod host_files;
+mod jupyter;
 mod logging;
 mod mcp;
 mod options;

@@ -63,11 +63,15 @@ pub(crate) struct Options {
     /// Give cells the credentials in the host's package index address.
     #[arg(long, help_heading = "Sandbox")]
     pub index_credentials: bool,
+
+    #[command(flatten)]
+    pub notebook: crate::tools::notebook::Flags,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Toolset {
     Core,
+    Notebook,
     All,
 }
 

@@ -66,9 +66,13 @@ impl RemoteKernel {
         Self { server, path: path.into(), channels: None }
     }
 
-    /// The name of the kernel that the notebook has running now, if any.
-    pub async fn running(&self) -> Result<Option<String>> {
-        Ok(self.find().await?.map(|(_, name)| name))
+    /// The name and kernel spec of the notebook's kernel or, if none is running, of `wanted`.
+    pub async fn spec(&self, wanted: Option<&str>) -> Result<(String, Value)> {
+        let running = self.find().await?.map(|(_, name)| name);
+        let all =
+            self.server.call("list its kernels", Method::GET, "api/kernelspecs", None).await?;
+        let name = running.as_deref().or(wanted).or(all["default"].as_str()).unwrap_or_default();
+        Ok((name.into(), all["kernelspecs"][name]["spec"].clone()))
     }
 
     /// Finds the notebook's kernel or starts `spec`, and waits until it is free.

@@ -131,7 +131,7 @@ impl Shared {
             Change::Outputs { id, outputs, execution_count, running } => {
                 let (_, cell) = self.find(transaction, id)?;
                 if let Some(shown) = child(transaction, &cell, "outputs") {
-                    // A person's trust in the old outputs does not extend to an agent's new ones.
+                    // Or the server would sign the agent's outputs as ones that the person trusts.
                     if let Some(metadata) = child::<MapRef>(transaction, &cell, "metadata") {
                         set(transaction, &metadata, "trusted", &json!(false));
                     }

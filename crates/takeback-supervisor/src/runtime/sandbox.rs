@@ -131,7 +131,7 @@ impl Sandbox {
             Operation::Restore(point) => json!(branch.restore(&point).await?),
             Operation::Save { name } => json!(branch.save(name).await?),
             Operation::Delete { name } => json!(branch.delete(&name)?),
-            Operation::Mark { key } => json!(branch.mark(key)),
+            Operation::Mark { key, cost } => json!(branch.mark(key, cost)),
             Operation::Diff { old, new, hide_from, timeout } => {
                 branch.diff([&old, &new], &hide_from, timeout, caller).await?
             }

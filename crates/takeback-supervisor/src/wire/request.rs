@@ -63,7 +63,8 @@ pub enum Operation {
     /// Answer: `()`.
     Delete { name: String },
     /// Keeps the present state under a key, for as long as memory allows. Answer: its id.
-    Mark { key: String },
+    /// Where there are too many, those that took the least time to reach (`cost`) go first.
+    Mark { key: String, cost: Duration },
     /// Answer: [`Difference`](super::Difference).
     Diff { old: Point, new: Point, hide_from: Vec<String>, timeout: Duration },
     /// Answer: [`Forked`](super::Forked).

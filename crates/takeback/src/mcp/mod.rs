@@ -66,7 +66,7 @@ impl ServerHandler for Server {
             biased;
             // Dropping the call is what stops the cell.
             () = context.ct.cancelled() => Reply::error("Cancelled."),
-            reply = self.run(tool, arguments, progress.reporter()) => reply.unwrap_or_else(|error| Reply::error(format!("{error:#}"))),
+            reply = self.run(tool, arguments, progress.reporter()) => reply.unwrap_or_else(|error| tool.reply_to_error(&error)),
             never = progress.send_each_second() => match never {},
         };
         Ok(reply.0.into())

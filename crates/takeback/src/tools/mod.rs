@@ -1,12 +1,13 @@
 //! The toolsets. A tool's handler parses its arguments, calls one thing, and words the reply.
 
 pub(crate) mod core;
+pub(crate) mod notebook;
 mod reply;
 mod tool;
 
 pub(crate) use self::reply::Reply;
 pub(crate) use self::tool::{Call, Effect, Seconds, Tool};
-use crate::options::Options;
+use crate::options::{Options, Toolset};
 
 /// The tools on offer, and what they need in the sandbox.
 #[derive(Default)]
@@ -17,9 +18,14 @@ pub(crate) struct Toolbox {
 }
 
 impl Toolbox {
-    pub(crate) fn new(_options: &Options) -> anyhow::Result<Self> {
+    pub(crate) fn new(options: &Options) -> anyhow::Result<Self> {
         let mut toolbox = Self::default();
+        let is_on =
+            |toolset| options.toolsets.iter().any(|on| [toolset, Toolset::All].contains(on));
         core::add_to(&mut toolbox);
+        if is_on(Toolset::Notebook) || options.notebook.are_given() {
+            notebook::add_to(&mut toolbox, &options.notebook)?;
+        }
         Ok(toolbox)
     }
 

@@ -24,6 +24,7 @@ pub(crate) struct Tool {
     pub definition: rmcp::model::Tool,
     session: SessionUse,
     handler: Box<Handler>,
+    error_reply: fn(String) -> Reply,
 }
 
 /// What a handler works with. It has its session's turn, and is dropped if the call is cancelled.
@@ -89,7 +90,21 @@ impl Tool {
         }
         let definition =
             rmcp::model::Tool::new(name, description, schema).with_annotations(annotations);
-        Self { definition, session: SessionUse::InTurn, handler: Box::new(handler) }
+        Self {
+            definition,
+            session: SessionUse::InTurn,
+            handler: Box::new(handler),
+            error_reply: Reply::error,
+        }
+    }
+
+    /// For a tool whose errors have a shape of their own, wrong arguments included.
+    pub(crate) fn with_error_reply(self, error_reply: fn(String) -> Reply) -> Self {
+        Self { error_reply, ..self }
+    }
+
+    pub(crate) fn reply_to_error(&self, error: &anyhow::Error) -> Reply {
+        (self.error_reply)(format!("{error:#}"))
     }
 
     pub(crate) fn with_output_schema(mut self, schema: Value) -> Self {

@@ -1,5 +1,7 @@
 //! Named snapshots, marks and branches.
 
+use std::time::Duration;
+
 use takeback_snapshot::protocol::Wake;
 
 use super::{Branch, State};
@@ -42,11 +44,12 @@ impl Branch {
         self.named.remove(name).map(drop).ok_or_else(|| self.unknown_name(name))
     }
 
-    pub(in crate::runtime) fn mark(&mut self, key: String) -> u64 {
-        self.marks.retain(|(other, state)| *other != key && state.may_wake());
-        self.marks.push_back((key, self.present.clone()));
+    pub(in crate::runtime) fn mark(&mut self, key: String, cost: Duration) -> u64 {
+        self.marks.retain(|(other, state, _)| *other != key && state.may_wake());
+        self.marks.push_back((key, self.present.clone(), cost));
         if self.marks.len() > MOST_MARKS {
-            self.marks.pop_front();
+            let cheapest = (0..MOST_MARKS / 2).min_by_key(|&index| self.marks[index].2);
+            self.marks.remove(cheapest.unwrap_or(0));
         }
         self.present.id
     }
@@ -84,7 +87,7 @@ impl Branch {
             true => Some(memory::total(&self.host.watchdog.measure().await)),
             false => None,
         };
-        let marks = self.marks.iter().filter(|(_, state)| state.may_wake());
+        let marks = self.marks.iter().filter(|(_, state, _)| state.may_wake());
         History {
             state: self.present.id,
             label: self.present.label.clone(),
@@ -92,7 +95,7 @@ impl Branch {
             cells: self.present.cells,
             undo_steps: self.steps.iter().filter(|state| state.may_wake()).count(),
             snapshots: self.named.keys().cloned().collect(),
-            marks: marks.map(|(key, state)| (key.clone(), state.id)).collect(),
+            marks: marks.map(|(key, state, _)| (key.clone(), state.id)).collect(),
             memory_bytes,
             memory_limit_bytes: self.host.settings.limits.memory_bytes,
         }
@@ -110,8 +113,8 @@ impl Branch {
                 let marked = self
                     .marks
                     .iter()
-                    .find(|(other, _)| other == key)
-                    .map(|(_, state)| state.clone());
+                    .find(|(other, ..)| other == key)
+                    .map(|(_, state, _)| state.clone());
                 marked.ok_or_else(|| {
                     Refusal::new(Reason::UnknownSnapshot, "That state is no longer kept.")
                 })?

@@ -30,7 +30,7 @@ pub(super) struct Branch {
     /// The state before each step, oldest first.
     steps: VecDeque<State>,
     named: BTreeMap<String, Pinned>,
-    marks: VecDeque<(String, State)>,
+    marks: VecDeque<(String, State, std::time::Duration)>,
     last_error: Option<LastError>,
     /// For the next reply that can carry them.
     notes: Vec<String>,

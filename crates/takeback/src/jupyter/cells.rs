@@ -1,0 +1,90 @@
+//! Runs a cell in a session, and tells what happens as Jupyter's events.
+
+use std::time::Instant;
+
+use serde_json::{Map, Value};
+use takeback_notebook::{Bundle, Event};
+use takeback_session::wire::{self, Cell, Outcome, Output};
+use takeback_session::{Interrupter, Result, Session};
+
+use super::checkpoints::Step;
+
+/// `started` is called once the cell has been sent, with the means to interrupt it.
+pub(crate) async fn run(
+    session: &Session,
+    cell: Cell,
+    step: Option<Step>,
+    started: impl FnOnce(Interrupter),
+    mut emit: impl FnMut(Event),
+) -> Result<Outcome> {
+    let step = match step {
+        Some(step) if step.starts_at(&session.history(false).await?) => Some(step),
+        _ => None,
+    };
+    let (code, began) = (cell.code.clone(), Instant::now());
+    let mut running = session.start(cell).await?;
+    started(running.interrupter());
+    let outcome = loop {
+        match running.next().await? {
+            wire::Event::Running { number } => emit(Event::ExecuteInput {
+                code: code.clone(),
+                execution_count: Some(number.into()),
+            }),
+            wire::Event::Output(output) => emit(event_of(output)),
+            wire::Event::Answer(outcome) => break outcome,
+            wire::Event::Progress(_) | wire::Event::Refused(_) => {}
+        }
+    };
+    drop(running);
+    if let Some(failure) = &outcome.failure {
+        let restored = outcome.restored.iter().map(ToString::to_string);
+        let traceback = failure.to_string().lines().map(Into::into).chain(restored).collect();
+        emit(Event::Error {
+            ename: failure.error.name.clone(),
+            evalue: failure.error.message.clone(),
+            traceback,
+        });
+    } else if let Some(step) = step {
+        session.mark(&step.after, began.elapsed()).await?;
+    }
+    Ok(outcome)
+}
+
+/// The failure without its traceback, and the state that the session is now in.
+pub(crate) fn what_went_wrong(outcome: &Outcome) -> Option<String> {
+    let failure = outcome.failure.as_ref()?;
+    let summary = failure
+        .summary
+        .clone()
+        .unwrap_or_else(|| format!("{}: {}", failure.error.name, failure.error.message));
+    Some(
+        outcome
+            .restored
+            .as_ref()
+            .map_or_else(|| summary.clone(), |restored| format!("{summary}\n{restored}")),
+    )
+}
+
+fn event_of(output: Output) -> Event {
+    let bundle = |data, metadata, display_id: Option<String>| {
+        let transient: Map<_, _> =
+            display_id.map(|id| ("display_id".to_owned(), Value::from(id))).into_iter().collect();
+        Bundle { data, metadata, transient }
+    };
+    match output {
+        Output::Stream { stderr, text } => {
+            Event::Stream { name: if stderr { "stderr" } else { "stdout" }.into(), text }
+        }
+        Output::Result { data, metadata, execution_count } => Event::ExecuteResult {
+            execution_count: execution_count.map(Into::into),
+            bundle: bundle(data, metadata, None),
+        },
+        Output::Display { data, metadata, display_id } => {
+            Event::DisplayData(bundle(data, metadata, display_id))
+        }
+        Output::Update { data, metadata, display_id } => {
+            Event::UpdateDisplayData(bundle(data, metadata, display_id))
+        }
+        Output::Clear { wait } => Event::ClearOutput { wait },
+    }
+}

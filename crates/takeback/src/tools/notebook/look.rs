@@ -1,0 +1,115 @@
+//! The tools that only read.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use takeback_session::wire::Image;
+
+use super::answer::{Answer, OUTPUT_CHARACTERS, output_of, shorten};
+use super::desk::{Desk, Open};
+use crate::tools::Reply;
+use crate::tools::core::NoArguments;
+
+const MOST_IMAGES: usize = 20;
+/// In base64. It is the most that model providers take.
+const MOST_IMAGE_BYTES: usize = 5 << 20;
+const MOST_BYTES_OF_IMAGES: usize = 20 << 20;
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct Index {
+    pub index: i64,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct TextOutput {
+    index: i64,
+    /// In characters.
+    #[serde(default = "usual_length")]
+    max_length: usize,
+}
+
+pub(super) async fn ping(mut desk: Desk, _: NoArguments) -> anyhow::Result<Answer> {
+    if desk.call.app.options.notebook.jupyter_url.is_none() {
+        return Ok(Answer::success(json!({"message": "Ready. No Jupyter server is needed."})));
+    }
+    let open = desk.notebook().await?;
+    let (_, notes) = describe(open).await?;
+    let message = format!("Connected to {} on the Jupyter server.", open.document.path());
+    Ok(Answer::success(json!({"message": message})).with_notes(notes))
+}
+
+pub(super) async fn get_notebook_info(mut desk: Desk, _: NoArguments) -> anyhow::Result<Answer> {
+    let (info, notes) = describe(desk.notebook().await?).await?;
+    Ok(Answer::success(json!({"notebook_info": info})).with_notes(notes))
+}
+
+pub(super) async fn get_cells_info(mut desk: Desk, _: NoArguments) -> anyhow::Result<Answer> {
+    let cells = desk.document().await?.outline().await?.into_iter().enumerate().map(|(position, cell)| {
+        json!({"id": cell.id, "position": position, "content": cell.source, "type": cell.cell_type, "prompt_number": cell.execution_count})
+    });
+    Ok(Answer::success(json!({"cells": cells.collect::<Value>()})))
+}
+
+pub(super) async fn get_cell_text_output(
+    mut desk: Desk,
+    TextOutput { index, max_length }: TextOutput,
+) -> anyhow::Result<Answer> {
+    let limit = OUTPUT_CHARACTERS.max(desk.call.app.options.max_output as usize);
+    let most = if max_length == 0 { limit } else { max_length.min(limit) };
+    let cell = desk.document().await?.cell(index).await?;
+    Ok(Answer::success(json!({"index": index})).with(output_of(&cell, most)))
+}
+
+pub(super) async fn get_image_output(
+    mut desk: Desk,
+    Index { index }: Index,
+) -> anyhow::Result<Answer> {
+    let most_characters = desk.call.app.options.max_output as usize;
+    let cell = desk.document().await?.cell(index).await?;
+    let all = cell.images();
+    let (mut images, mut notes, mut room) = (Vec::new(), Vec::new(), MOST_BYTES_OF_IMAGES);
+    for (number, image) in (1..).zip(all.iter().take(MOST_IMAGES)) {
+        // Older notebooks break base64 into lines.
+        let base64: String = image.data.split_ascii_whitespace().collect();
+        if image.mime_type == "image/svg+xml" {
+            let source = shorten(image.data, most_characters / all.len(), true);
+            let source = source.as_deref().unwrap_or(image.data);
+            notes.push(format!(
+                "Image {number} is SVG, which models cannot view. Its source:\n{source}"
+            ));
+        } else if base64.len() > room.min(MOST_IMAGE_BYTES) {
+            notes.push(format!("Image {number} is too large for a reply. It is in the notebook."));
+        } else if BASE64_STANDARD.decode(&base64).is_err() {
+            notes.push(format!("Image {number} is damaged: it is not base64."));
+        } else {
+            room -= base64.len();
+            images.push(Image { mime_type: image.mime_type.to_owned(), base64 });
+        }
+    }
+    if all.len() > MOST_IMAGES {
+        notes.push(format!("These are the first {MOST_IMAGES} of {} images.", all.len()));
+    }
+    Ok(Answer::Blocks(Reply::images(images).with_notes(&notes)))
+}
+
+/// The `notebook_info`, and what the agent should know about the kernel.
+pub(super) async fn describe(open: &mut Open) -> anyhow::Result<(Value, Vec<String>)> {
+    let info = open.document.info().await?;
+    let (kernel_name, notes) = open.runner.describe(&info.metadata).await?;
+    let path = open.document.path();
+    let described = json!({
+        "notebook_name": path.rsplit('/').next(),
+        "notebook_path": path,
+        "kernel_name": kernel_name,
+        "cell_count": info.cell_count,
+        "modified": info.modified,
+        "trusted": info.trusted,
+    });
+    Ok((described, notes))
+}
+
+fn usual_length() -> usize {
+    OUTPUT_CHARACTERS
+}

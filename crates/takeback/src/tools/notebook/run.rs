@@ -1,0 +1,279 @@
+//! The tools that run cells.
+
+use std::sync::{Mutex, PoisonError};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use takeback_notebook::{Cell, CellType, Change, Error, Event, Outline, Recorder};
+
+use super::answer::{Answer, OUTPUT_CHARACTERS, output_of, shorten};
+use super::desk::{Desk, Open};
+use super::edit::{place, slide_type};
+use super::runner::Context;
+use crate::jupyter::checkpoints::{self, Step};
+use crate::tools::Seconds;
+use crate::tools::core::execute::{OnError, check_size};
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct Insert {
+    #[serde(default)]
+    cell_type: Kind,
+    /// The new cell's index, from 0. Use -1 to append.
+    #[serde(default = "second")]
+    position: i64,
+    #[serde(default)]
+    content: String,
+    /// slide, subslide, fragment, skip or notes.
+    #[serde(default)]
+    slideshow_type: Option<String>,
+    #[serde(default = "Seconds::of::<120>")]
+    timeout: Seconds,
+    #[serde(default)]
+    on_error: OnError,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct Run {
+    index: i64,
+    #[serde(default = "Seconds::of::<120>")]
+    timeout: Seconds,
+    #[serde(default)]
+    on_error: OnError,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct Edit {
+    index: i64,
+    content: String,
+    #[serde(default = "yes")]
+    execute: bool,
+    #[serde(default = "Seconds::of::<120>")]
+    timeout: Seconds,
+    #[serde(default)]
+    on_error: OnError,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct RunAll {
+    #[serde(default)]
+    from_index: i64,
+    /// Seconds for each cell.
+    #[serde(default = "Seconds::of::<120>")]
+    timeout: Seconds,
+    #[serde(default)]
+    on_error: OnError,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum Kind {
+    #[default]
+    Code,
+    Markdown,
+    Raw,
+}
+
+pub(super) async fn insert_and_execute_cell(
+    mut desk: Desk,
+    arguments: Insert,
+) -> anyhow::Result<Answer> {
+    let Insert { cell_type, position, content, slideshow_type, timeout, on_error } = arguments;
+    check_size(&content)?;
+    let cell_type = match cell_type {
+        Kind::Code => CellType::Code,
+        Kind::Markdown => CellType::Markdown,
+        Kind::Raw => CellType::Raw,
+    };
+    let mut cell = Cell::new(cell_type, &content);
+    cell.set_slide_type(slide_type(slideshow_type.as_deref())?);
+    let work = Work::new(&mut desk, timeout, on_error).await?;
+    let index = place(position, work.open.document.cell_count().await?)?;
+    let change = Change::Insert { index, cell: cell.clone() };
+    Ok(work
+        .change_and_run(Some(change), index, &cell, &content)
+        .await?
+        .with(json!({"position": index})))
+}
+
+pub(super) async fn run_cell(
+    mut desk: Desk,
+    Run { index, timeout, on_error }: Run,
+) -> anyhow::Result<Answer> {
+    let work = Work::new(&mut desk, timeout, on_error).await?;
+    let cell = work.open.document.cell(index).await?;
+    Ok(work
+        .change_and_run(None, index as usize, &cell, cell.source())
+        .await?
+        .with(json!({"index": index})))
+}
+
+pub(super) async fn edit_cell_content(mut desk: Desk, arguments: Edit) -> anyhow::Result<Answer> {
+    let Edit { index, content, execute, timeout, on_error } = arguments;
+    check_size(&content)?;
+    let work = Work::new(&mut desk, timeout, on_error).await?;
+    let cell = work.open.document.cell(index).await?;
+    let change = Change::Source { id: cell.id().into(), source: content.clone() };
+    let answer = if execute {
+        work.change_and_run(Some(change), index as usize, &cell, &content).await?
+    } else {
+        work.open.document.apply(&[change]).await?;
+        not_run(&cell)
+    };
+    Ok(answer.with(json!({"index": index})))
+}
+
+pub(super) async fn run_all_cells(
+    mut desk: Desk,
+    RunAll { from_index, timeout, on_error }: RunAll,
+) -> anyhow::Result<Answer> {
+    let mut room = desk.call.app.options.max_output as usize;
+    let mut work = Work::new(&mut desk, timeout, on_error).await?;
+    let cells = work.open.document.outline().await?;
+    let wanted = usize::try_from(from_index).ok().filter(|&index| index < cells.len().max(1));
+    let wanted = wanted.ok_or(Error::Index { index: from_index, count: cells.len() })?;
+    work.prepare().await?;
+    let keys = checkpoints::keys(&cells);
+    let start = work.rewind(&keys[..=wanted]).await?;
+
+    let (mut reports, mut failure) = (Vec::new(), None);
+    for (index, cell) in
+        cells.iter().enumerate().skip(start).filter(|(_, cell)| cell.cell_type == "code")
+    {
+        (work.context.report)(&format!("Running cell {index}"));
+        let step = Step { before: keys[index].clone(), after: keys[index + 1].clone() };
+        let (ran, error) = work.run(&cell.id, &cell.source, step).await;
+        // Together the outputs keep to the limit of one reply, but an error is always shown.
+        let mut report = output_of(
+            &ran,
+            if error.is_some() { OUTPUT_CHARACTERS } else { room.min(OUTPUT_CHARACTERS) },
+        );
+        room = room.saturating_sub(report["output_text"].as_str().map_or(0, str::len));
+        report["index"] = json!(index);
+        report["status"] = json!(if error.is_some() { "error" } else { "success" });
+        reports.push(report);
+        if let Some(error) = error {
+            failure =
+                Some(stopped_at(index, &cells, &error).with(output_of(&ran, OUTPUT_CHARACTERS)));
+            break;
+        }
+    }
+    let answer = failure.unwrap_or_else(|| Answer::success(Value::Null));
+    Ok(answer.with(json!({"from_index": start, "cells": reports})).with_notes(work.notes))
+}
+
+/// One call's running of cells.
+struct Work<'a> {
+    open: &'a mut Open,
+    context: Context,
+    notes: Vec<String>,
+}
+
+impl<'a> Work<'a> {
+    async fn new(desk: &'a mut Desk, timeout: Seconds, on_error: OnError) -> anyhow::Result<Self> {
+        let context = Context {
+            session: desk.call.session.clone(),
+            report: desk.call.report.clone(),
+            cancelled: desk.cancelled.clone(),
+            timeout: timeout.0,
+            on_error: on_error.into(),
+        };
+        Ok(Self { open: desk.notebook().await?, context, notes: Vec::new() })
+    }
+
+    /// Nothing is changed unless there is a kernel that is ready to run the cell.
+    async fn change_and_run(
+        mut self,
+        change: Option<Change>,
+        index: usize,
+        cell: &Cell,
+        code: &str,
+    ) -> anyhow::Result<Answer> {
+        if cell.is_code() {
+            self.prepare().await?;
+        }
+        if let Some(change) = change {
+            self.open.document.apply(&[change]).await?;
+        }
+        if !cell.is_code() {
+            return Ok(not_run(cell));
+        }
+        let above = self.open.document.outline().await?;
+        let step = Step::below(&above[..index.min(above.len())], code);
+        let (ran, error) = self.run(cell.id(), code, step).await;
+        let answer =
+            error.map_or_else(|| Answer::success(Value::Null), |error| Answer::error(&error));
+        Ok(answer.with(output_of(&ran, OUTPUT_CHARACTERS)).with_notes(self.notes))
+    }
+
+    async fn prepare(&mut self) -> anyhow::Result<()> {
+        let metadata = self.open.document.info().await?.metadata;
+        let language_info =
+            self.open.runner.prepare(&self.context, &metadata, &mut self.notes).await?;
+        if language_info.is_object() && language_info != metadata["language_info"] {
+            self.open
+                .document
+                .apply(&[Change::Metadata { key: "language_info".into(), value: language_info }])
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// Goes back to the state before the last of these cells, or as near as can be. Returns the index.
+    async fn rewind(&mut self, keys: &[String]) -> anyhow::Result<usize> {
+        let rewound = self.open.runner.rewind(&self.context, keys).await?;
+        let (wanted, start) = (keys.len() - 1, rewound.index.min(keys.len() - 1));
+        if start < wanted {
+            self.notes.push(format!("No snapshot matches the cells above cell {wanted} as they are now, so this started from cell {start}."));
+        }
+        self.notes.extend(rewound.notes);
+        Ok(start)
+    }
+
+    /// Returns a cell with the outputs, and what went wrong, if anything did.
+    async fn run(&mut self, id: &str, code: &str, step: Step) -> (Cell, Option<String>) {
+        let Open { document, runner, displays } = &mut *self.open;
+        let recorder = Mutex::new(Recorder::new(id, std::mem::take(displays)));
+        let record = |event| recorder.lock().unwrap_or_else(PoisonError::into_inner).record(event);
+        let mut failure = None;
+        // As in Jupyter, a blank cell loses its outputs and gets no number.
+        if !code.trim().is_empty() {
+            let run = runner.run(&self.context, code, step, &mut self.notes, record);
+            failure = document.showing(&recorder, run).await.unwrap_or_else(|error| {
+                record(Event::failure("KernelError", &format!("{error:#}")));
+                Some(format!("{error:#}"))
+            });
+        }
+        let (changes, ran) =
+            recorder.into_inner().unwrap_or_else(PoisonError::into_inner).finish(displays);
+        if let Err(error) = document.apply(&changes).await {
+            let unsaved = format!("The cell ran, but its output is not in the notebook. {error}");
+            failure = Some(
+                failure.map_or_else(|| unsaved.clone(), |failure| format!("{failure}\n{unsaved}")),
+            );
+        }
+        (ran, failure.map(|failure| shorten(&failure, OUTPUT_CHARACTERS, true).unwrap_or(failure)))
+    }
+}
+
+fn not_run(cell: &Cell) -> Answer {
+    Answer::success(
+        json!({"cell_id": cell.id(), "output_text": "", "is_truncated": false, "has_images": false}),
+    )
+}
+
+fn stopped_at(index: usize, cells: &[Outline], error: &str) -> Answer {
+    let rest = match cells[index + 1..].iter().any(|cell| cell.cell_type == "code") {
+        true => "\nThe cells below it were not run, and keep their old outputs.",
+        false => "",
+    };
+    Answer::error(&format!("Stopped at cell {index}. {error}{rest}")).with(json!({"index": index}))
+}
+
+fn second() -> i64 {
+    1
+}
+
+fn yes() -> bool {
+    true
+}

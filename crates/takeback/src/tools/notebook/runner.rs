@@ -1,0 +1,201 @@
+//! Where a notebook's code runs: in the caller's session, or on a Jupyter server's kernel.
+
+use std::time::Duration;
+
+use anyhow::{Context as _, ensure};
+use serde_json::{Value, json};
+use takeback_notebook::Event;
+use takeback_notebook::live::{Ending, Execution, RemoteKernel};
+use takeback_sandbox::Report;
+use takeback_session::Session;
+use takeback_session::wire::{Cell, OnError};
+use tokio_util::sync::CancellationToken;
+
+use crate::jupyter::checkpoints::{self, Rewound, Step};
+use crate::jupyter::{self, Extras, IMPLEMENTATION, REWIND_REQUEST, cells};
+
+pub(super) enum Runner {
+    Session,
+    Remote(Box<Remote>),
+}
+
+pub(super) struct Remote {
+    kernel: RemoteKernel,
+    spec: Option<String>,
+    is_takeback: bool,
+}
+
+/// What one tool call brings to its cells.
+pub(super) struct Context {
+    pub session: Session,
+    pub report: Report,
+    pub cancelled: CancellationToken,
+    pub timeout: Duration,
+    pub on_error: OnError,
+}
+
+impl Runner {
+    pub(super) fn remote(kernel: RemoteKernel) -> Self {
+        Self::Remote(Box::new(Remote { kernel, spec: None, is_takeback: false }))
+    }
+
+    /// The kernel's name, and a note if it is not ours. This starts no kernel.
+    pub(super) async fn describe(&self, metadata: &Value) -> anyhow::Result<(String, Vec<String>)> {
+        let Self::Remote(remote) = self else {
+            return Ok((spec_name(metadata).unwrap_or("python3").to_owned(), Vec::new()));
+        };
+        let (name, spec) = remote.kernel.spec(spec_name(metadata)).await?;
+        let is_foreign = spec["metadata"].get(IMPLEMENTATION).is_none();
+        let notes = is_foreign.then(|| foreign_kernel(&name)).into_iter().collect();
+        Ok((name, notes))
+    }
+
+    /// Waits until the kernel can run this notebook's code, and returns its `language_info`.
+    pub(super) async fn prepare(
+        &mut self,
+        context: &Context,
+        metadata: &Value,
+        notes: &mut Vec<String>,
+    ) -> anyhow::Result<Value> {
+        let Self::Remote(remote) = self else {
+            let named = [&metadata["kernelspec"]["language"], &metadata["language_info"]["name"]];
+            let language = named
+                .into_iter()
+                .filter_map(Value::as_str)
+                .find(|name| !name.is_empty())
+                .unwrap_or("python");
+            ensure!(
+                language.to_lowercase().contains("python"),
+                "This notebook's language is {language:.50}, and the sandbox runs Python. With --jupyter-url it runs on its own kernel."
+            );
+            let started = context.unless_cancelled(context.session.started()).await??;
+            return Ok(jupyter::language_info(&started.python_version));
+        };
+        remote.spec = spec_name(metadata).map(Into::into);
+        let info = context
+            .unless_cancelled(remote.kernel.ready(remote.spec.as_deref(), context.timeout))
+            .await??;
+        remote.is_takeback = info.implementation == IMPLEMENTATION;
+        if !remote.is_takeback {
+            let note = foreign_kernel(&info.name);
+            ensure!(
+                context.on_error == OnError::Keep,
+                "{note} Nothing was run: leave out on_error=\"rollback\"."
+            );
+            notes.push(note);
+        }
+        Ok(info.language_info)
+    }
+
+    pub(super) async fn rewind(
+        &mut self,
+        context: &Context,
+        keys: &[String],
+    ) -> anyhow::Result<Rewound> {
+        match self {
+            Self::Session => Ok(checkpoints::rewind(&context.session, keys).await?),
+            Self::Remote(remote) if remote.is_takeback => {
+                let reply = remote.kernel.ask(REWIND_REQUEST, json!({"keys": keys})).await?;
+                Ok(serde_json::from_value(reply.clone())
+                    .with_context(|| format!("The kernel did not go back: {}", reply["evalue"]))?)
+            }
+            Self::Remote(remote) => {
+                remote.kernel.restart().await?;
+                Ok(Rewound { index: checkpoints::last_at_top(keys), notes: Vec::new() })
+            }
+        }
+    }
+
+    /// Runs one cell, and says what went wrong with it, if anything did.
+    pub(super) async fn run(
+        &mut self,
+        context: &Context,
+        code: &str,
+        step: Step,
+        notes: &mut Vec<String>,
+        mut record: impl FnMut(Event),
+    ) -> anyhow::Result<Option<String>> {
+        if let Self::Remote(remote) = self {
+            return remote.run(context, code, step, notes, record).await;
+        }
+        let (timeout, on_error) = (Some(context.timeout), context.on_error);
+        let cell = Cell { code: code.into(), timeout, on_error, rich: true, silent: false };
+        let run = cells::run(&context.session, cell, Some(step), drop, &mut record);
+        let Some(outcome) = context.cancelled.run_until_cancelled(run).await.transpose()? else {
+            record(Event::failure("Cancelled", "the cell was stopped"));
+            return Ok(Some("Cancelled.".into()));
+        };
+        notes.extend(outcome.notes.iter().cloned());
+        Ok(cells::what_went_wrong(&outcome))
+    }
+}
+
+impl Remote {
+    async fn run(
+        &mut self,
+        context: &Context,
+        code: &str,
+        step: Step,
+        notes: &mut Vec<String>,
+        mut record: impl FnMut(Event),
+    ) -> anyhow::Result<Option<String>> {
+        // The person may have started a cell, or changed kernels, since the last one of this call.
+        let info = context
+            .unless_cancelled(self.kernel.ready(self.spec.as_deref(), context.timeout))
+            .await??;
+        let extras = Extras { rollback: context.on_error == OnError::Rollback, step: Some(step) };
+        let metadata = if info.implementation == IMPLEMENTATION {
+            json!({IMPLEMENTATION: extras})
+        } else {
+            json!({})
+        };
+        let mut raised = None;
+        let watch = |event: Event| {
+            match &event {
+                Event::Stream { text, .. } => text
+                    .trim_end()
+                    .rsplit(['\n', '\r'])
+                    .take(1)
+                    .for_each(|line| (context.report)(&format!("{line:.200}"))),
+                Event::Error { ename, evalue, .. } => raised = Some(format!("{ename}: {evalue}")),
+                _ => {}
+            }
+            record(event);
+        };
+        let execution = Execution { code, metadata, timeout: context.timeout };
+        let ran = self.kernel.execute(execution, context.cancelled.cancelled(), watch).await?;
+        if ran.reconnected {
+            notes.push("The connection dropped and was restored while the cell ran, so some output may be missing.".into());
+        }
+        let why = match context.cancelled.is_cancelled() {
+            true => "Cancelled".to_owned(),
+            false => format!("Timed out after {} s", context.timeout.as_secs_f64()),
+        };
+        let (name, message) = match ran.ending {
+            Ending::Succeeded => return Ok(None),
+            Ending::Raised => return Ok(Some(raised.unwrap_or_else(|| "The cell failed.".into()))),
+            Ending::Interrupted => return Ok(Some(format!("{why}, so the cell was interrupted."))),
+            Ending::WouldNotStop => ("Timeout", format!("{why}. The cell ignored the interrupt and is still running. Restart the kernel in JupyterLab.")),
+            Ending::KernelDied => ("DeadKernel", "The kernel died or was restarted, so all its variables are lost.".into()),
+            Ending::Unseen => ("Disconnected", "The cell ended while the connection was down, so its result is unknown. It was not run again.".into()),
+        };
+        record(Event::failure(name, &message));
+        Ok(Some(message))
+    }
+}
+
+impl Context {
+    async fn unless_cancelled<T>(&self, work: impl Future<Output = T>) -> anyhow::Result<T> {
+        self.cancelled.run_until_cancelled(work).await.context("Cancelled before the cell ran.")
+    }
+}
+
+fn spec_name(metadata: &Value) -> Option<&str> {
+    metadata["kernelspec"]["name"].as_str().filter(|name| !name.is_empty())
+}
+
+fn foreign_kernel(name: &str) -> String {
+    format!(
+        "The notebook's kernel ({name:.100}) is not takeback's, so it has no sandbox and no undo."
+    )
+}

@@ -1,0 +1,205 @@
+"""The notebook tools on a real JupyterLab, with a person at it in headless Chromium."""
+
+import json
+import shutil
+import socket
+import sys
+from contextlib import closing
+
+import nbformat
+import pytest
+from conftest import eventually
+from notebooks import PLOT, SEGFAULT, add, add_failing, install_kernel, refused, sources
+from playwright.sync_api import expect, sync_playwright
+from relay import Relay
+
+from bench.jupyter_lab import TOKEN, start_lab
+
+expect.set_options(timeout=90_000)
+FOREIGN = "is not takeback's, so it has no sandbox and no undo"
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory, data_folder):
+    folder = tmp_path_factory.mktemp("lab")
+    install_kernel(folder / "data", "--python", sys.executable, check=True)
+    with start_lab(folder) as lab:
+        yield lab
+
+
+@pytest.fixture
+def join(lab, launch):
+    """Makes a notebook with one cell on the server, and connects an agent to it."""
+
+    def join(name, kernel="python3", url=lab.url):
+        metadata = {"kernelspec": {"name": kernel, "display_name": kernel}}
+        cells = [nbformat.v4.new_code_cell("")]
+        nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=metadata), lab.root / name)
+        flags = ("--toolsets", "notebook", "--jupyter-url", url, "--notebook", name)
+        return launch(*flags, environment={"JUPYTER_TOKEN": TOKEN})
+
+    yield join
+    for session in lab.api("sessions"):
+        lab.api(f"sessions/{session['id']}", "DELETE")
+
+
+@pytest.fixture
+def page():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert chromium, "install chromium"
+    with sync_playwright() as playwright:
+        # No name resolves, so the browser reaches nothing but the test's own server.
+        offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        browser = playwright.chromium.launch(executable_path=chromium, args=[offline])
+        page = browser.new_page(viewport={"width": 1100, "height": 1400})
+        page.set_default_timeout(90_000)
+        yield page
+        browser.close()
+
+
+@pytest.mark.parametrize("kernel", ["python3", "takeback"])
+def test_a_person_and_an_agent_work_side_by_side(lab, join, page, kernel, tmp_path):
+    agent = join(f"both-{kernel}.ipynb", kernel)
+    notes = add(agent, "from_agent = 20").get("notes", [])
+    assert (FOREIGN in str(notes)) == (kernel == "python3")
+    page.goto(f"{lab.url}/lab/workspaces/{kernel}/tree/both-{kernel}.ipynb?token={TOKEN}")
+    cells = page.locator(".jp-Notebook .jp-Cell")
+    expect(cells.nth(1)).to_contain_text("from_agent = 20")
+    expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_visible()
+
+    gate = lab.root / f"typed-{kernel}"
+    wait = f"import os, time\nwhile not os.path.exists('{gate.name}'): time.sleep(0.05)"
+    cells.first.locator(".cm-content").click()
+    running = agent.start(
+        "insert_and_execute_cell", content=f"print('plot' + 'ting')\n{wait}\n{PLOT}", position=-1
+    )
+    page.keyboard.type("from_person = from_agent + 1", delay=20)
+    expect(cells.nth(2).locator(".jp-OutputArea")).to_contain_text("plotting")
+    expect(cells.nth(2).locator(".jp-InputPrompt")).to_have_text("[*]:")
+    gate.touch()
+    page.keyboard.type("; from_person * 100", delay=20)
+    assert running.result().json["has_images"]
+    expect(cells.nth(2).locator(".jp-OutputArea img")).to_be_visible()
+    expect(cells.nth(2).locator(".jp-InputPrompt")).to_have_text("[2]:")
+
+    page.keyboard.press("Control+Enter")
+    expect(cells.first.locator(".jp-OutputArea")).to_contain_text("2100")
+    assert add(agent, "from_person * 2")["output_text"] == "42"
+    eventually(lambda: agent.ok("get_cell_text_output", index=0).json["output_text"] == "2100")
+
+    typed = sources(agent)[0]
+    assert typed == "from_person = from_agent + 1; from_person * 100"
+    agent.ok("edit_cell_content", index=0, content=f"# Checked\n{typed}")
+    expect(cells.first).to_contain_text("# Checked")
+
+    # JupyterLab does not trust the agent's cells, and so takes the scripts out of their HTML.
+    add(agent, """display({"text/html": "<b onclick='alert(1)'>bold</b>"}, raw=True)""")
+    expect(cells.nth(4).locator(".jp-OutputArea b")).to_have_text("bold")
+    assert cells.nth(4).locator(".jp-OutputArea [onclick]").count() == 0
+
+    add(agent, "## Added by the agent", cell_type="markdown")
+    agent.ok("move_cell", index=5, position=0)
+    expect(cells.first).to_contain_text("Added by the agent")
+    page.screenshot(path=tmp_path / "lab.png")
+    agent.ok("save_notebook")
+    notebook = nbformat.read(lab.root / f"both-{kernel}.ipynb", 4)
+    nbformat.validate(notebook)
+    assert notebook.cells[1].source == f"# Checked\n{typed}"
+    assert "image/png" in notebook.cells[3].outputs[-1].data
+
+
+def test_every_tool_works_on_a_kernel_that_is_not_ours(lab, join):
+    agent = join("foreign.ipynb")
+    assert FOREIGN in agent.ok("ping").json["notes"][0]
+    add(agent, "shown = display('old', display_id=True); 'stale' in dir()", slideshow_type="slide")
+    add(agent, "shown.update('new'); stale = 1")
+    assert agent.ok("get_cell_text_output", index=1).json["output_text"] == "'new'\nFalse"
+    assert "IndexError" in add_failing(agent, "[][2]")["output_text"]
+    assert "Timed out" in add_failing(agent, "import time; time.sleep(600)", timeout=3)["message"]
+    assert "Nothing was run" in add_failing(agent, "1", on_error="rollback")["message"]
+    assert "variables are lost" in add_failing(agent, SEGFAULT)["message"]
+    for index in (5, 4, 3):
+        agent.ok("delete_cell", index=index)
+    add(agent, "stale = 2")
+    reply = agent.ok("run_all_cells", from_index=2).json
+    assert reply["cells"][0]["output_text"] == "'old'\nFalse"
+    assert "started from cell 1" in str(reply["notes"])
+    assert "0 to 3" in refused(agent, "run_cell", index=4)["message"]
+
+    agent.ok("set_slideshow_type", index=2, slideshow_type="fragment")
+    agent.ok("save_notebook")
+    cells = nbformat.read(lab.root / "foreign.ipynb", 4).cells
+    assert [cell.metadata.slideshow.slide_type for cell in cells[1:3]] == ["slide", "fragment"]
+    info = agent.ok("open_notebook", path="new folder/é #1?.ipynb").json["notebook_info"]
+    assert (info["notebook_name"], info["kernel_name"]) == ("é #1?.ipynb", "python3")
+    assert (lab.root / "new folder/é #1?.ipynb").exists()
+
+
+def test_on_our_kernel_cells_can_be_taken_back(lab, join):
+    agent = join("ours.ipynb", "takeback")
+    assert "notes" not in agent.ok("ping").json
+    add(agent, "open('runs', 'a').write('x'); data = [1]")
+    assert "SIGSEGV" in add_failing(agent, f"data.clear(); {SEGFAULT}")["output_text"]
+    agent.ok("delete_cell", index=2)
+    add_failing(agent, "data.clear(); 1 / 0", on_error="rollback")
+    reply = agent.ok("edit_cell_content", index=2, content="data.append(2); data").json
+    assert reply["output_text"] == "[1, 2]"
+    reply = agent.ok("run_all_cells", from_index=2).json
+    assert (reply["from_index"], reply["cells"][0]["output_text"]) == (2, "[1, 2]")
+    assert (lab.root / "runs").read_text() == "x"
+
+
+def test_a_dropped_connection_is_made_again_and_no_cell_runs_twice(lab, join):
+    with closing(Relay(lab.port)) as relay:
+        agent = join("dropped.ipynb", url=relay.url)
+        add(agent, "import os, time; runs = 0")
+        relay.cut()
+        code = (
+            "runs += 1; open('began', 'w')\nwhile not os.path.exists('go'): time.sleep(0.05)\nruns"
+        )
+        call = agent.start("insert_and_execute_cell", content=code, position=-1)
+        eventually((lab.root / "began").exists)
+        relay.cut()
+        eventually(lambda: lab.api("kernels")[0]["connections"] == 1 and relay.connections)
+        (lab.root / "go").touch()
+        reply = call.result().json
+        assert reply["output_text"] == "1" and "connection dropped" in str(reply["notes"])
+        assert sources(agent) == ["", "import os, time; runs = 0", code]
+
+
+def test_a_cancelled_call_interrupts_its_cell_and_a_persons_cell_is_left_alone(lab, join, launch):
+    agent = join("busy.ipynb")
+    url = f"{lab.url}/lab/tree/busy.ipynb?token={TOKEN}"
+    other = launch("--jupyter-url", url, environment={"JUPYTER_TOKEN": ""})
+    add(other, "import time")
+    call = agent.start("insert_and_execute_cell", content="open('busy', 'w'); time.sleep(600)")
+    eventually((lab.root / "busy").exists)
+    assert "nothing was run" in add_failing(other, "queued = 1", timeout=1)["message"]
+    assert not call.done()
+    call.cancel()
+    assert "KeyboardInterrupt" in agent.ok("get_cell_text_output", index=1).json["output_text"]
+    assert add(other, "'queued' in dir()")["output_text"] == "False"
+
+
+def test_each_failure_to_join_names_its_cause(lab, launch, tmp_path):
+    def why(url, token=TOKEN, name="absent.ipynb"):
+        flags = ("--jupyter-url", url, "--notebook", name)
+        reply = refused(launch(*flags, environment={"JUPYTER_TOKEN": token}), "ping")
+        assert TOKEN not in json.dumps(reply)
+        return reply["message"]
+
+    assert "JUPYTER_TOKEN" in why(lab.url, token="wrong")
+    assert "JUPYTER_TOKEN" in why(lab.url, token="")
+    assert "not answer as a Jupyter server" in why(f"{lab.url}/elsewhere?token={TOKEN}")
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        assert "Cannot reach" in why(f"127.0.0.1:{unused.getsockname()[1]}")
+    (lab.root / "bad.ipynb").write_text('{"cells": [')
+    assert "cannot be read as a notebook" in why(lab.url, name="bad.ipynb")
+    assert (lab.root / "bad.ipynb").read_text() == '{"cells": ['
+    assert not (lab.root / "absent.ipynb").exists()
+
+    without = "--ServerApp.jpserver_extensions=jupyter_server_ydoc=False"
+    with start_lab(tmp_path, without) as plain:
+        assert "pip install jupyter-collaboration" in why(plain.url)
+        assert not list(plain.root.iterdir())
