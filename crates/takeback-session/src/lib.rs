@@ -5,13 +5,16 @@
 
 mod error;
 mod files;
+mod pool;
 mod registry;
 mod sandbox;
 mod session;
 mod slot;
+mod start;
 
 pub use error::{Error, Result};
 pub use files::Download;
+pub use pool::{Pool, Usage};
 pub use registry::{DEFAULT_SESSION, Registry};
 pub use sandbox::Launcher;
 pub use session::{Interrupter, Running, Session};

@@ -3,34 +3,49 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use takeback_sandbox::Report;
 use takeback_supervisor::wire::{Reason, Refusal, TRUNK, list};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::sandbox::{Launcher, new_id};
+use crate::sandbox::new_id;
 use crate::slot::Slot;
-use crate::{Error, Result, Session};
+use crate::{Error, Pool, Result, Session};
 
 /// The handle of the session that a call uses when it names none.
 pub const DEFAULT_SESSION: &str = "default";
 
+/// How many expired sessions can still be named, to hear why they ended and to reach their files.
+const MOST_EXPIRED: usize = 1000;
+
 /// Every sandbox ends when this is dropped.
 pub struct Registry {
-    launcher: Arc<Launcher>,
-    workspace: Option<PathBuf>,
-    most_sandboxes: usize,
+    owner: Arc<Owner>,
     slots: Mutex<BTreeMap<String, Arc<Slot>>>,
+}
+
+/// What one owner's sandboxes have in common.
+pub(crate) struct Owner {
+    pub pool: Arc<Pool>,
+    pub workspace: Option<PathBuf>,
+    most_sandboxes: usize,
+    /// For all but the default session, whose place is always kept free.
+    places: Arc<Semaphore>,
 }
 
 impl Registry {
     /// With a `workspace`, every sandbox sees that folder. Without, each gets its own.
-    pub fn new(launcher: Arc<Launcher>, workspace: Option<PathBuf>, most_sandboxes: usize) -> Self {
-        Self { launcher, workspace, most_sandboxes, slots: Mutex::default() }
+    pub fn new(pool: Arc<Pool>, workspace: Option<PathBuf>, most_sandboxes: usize) -> Self {
+        let places = Arc::new(Semaphore::new(most_sandboxes.saturating_sub(1)));
+        let owner = Arc::new(Owner { pool, workspace, most_sandboxes, places });
+        Self { owner, slots: Mutex::default() }
     }
 
     /// Starts the default session's sandbox without waiting for it.
     pub fn warm_up(&self) {
-        self.default_slot().warm_up();
+        // The first call meets any refusal again.
+        let _ = self.default_slot().start();
     }
 
     /// An empty handle is the default session. `report` takes the progress of its calls.
@@ -42,36 +57,23 @@ impl Registry {
             _ if handle.is_empty() || root == DEFAULT_SESSION => Some(self.default_slot()),
             _ => self.slots().get(root).cloned(),
         };
-        let found = slot
-            .zip(branch.ok())
-            .and_then(|(slot, branch)| Some((slot.queue(branch)?, slot, branch)));
-        match found {
-            Some((queue, slot, branch)) => Ok(Session::new(slot, branch, queue, report)),
-            None => Err(Error::UnknownSession {
-                handle: handle.to_owned(),
-                known: list(&self.handles(), ", "),
-            }),
+        if let Some((slot, branch)) = slot.zip(branch.ok()) {
+            if let Some(queue) = slot.queue(branch) {
+                return Ok(Session::new(slot, branch, queue, report));
+            }
+            if slot.has_ended_branch(branch) {
+                return Err(Error::BranchLost(handle.to_owned()));
+            }
         }
+        Err(Error::UnknownSession { handle: handle.to_owned(), known: list(&self.handles(), ", ") })
     }
 
     /// Starts a separate sandbox, and waits until it is ready.
     pub async fn new_session(&self, report: Report) -> Result<Session> {
-        self.default_slot();
         let handle = format!("s-{}", new_id());
-        {
-            let mut slots = self.slots();
-            if slots.len() >= self.most_sandboxes {
-                let message = format!(
-                    "There are {} sandboxes, which is the limit (--max-sessions). End one with close_session, or use fork_session.",
-                    slots.len()
-                );
-                return Err(Refusal::new(Reason::Limit, message).into());
-            }
-            slots.insert(
-                handle.clone(),
-                Slot::new(handle.clone(), self.launcher.clone(), self.workspace.clone()),
-            );
-        }
+        let slot = Slot::new(handle.clone(), self.owner.clone());
+        slot.start()?;
+        self.slots().insert(handle.clone(), slot);
         // If the start fails or is cancelled, nobody has learnt the handle.
         let mut unclaimed = Unclaimed(self, Some(&handle));
         let session = self.session(&handle, report)?;
@@ -91,7 +93,28 @@ impl Registry {
 
     pub fn handles(&self) -> Vec<String> {
         self.default_slot();
-        self.slots().values().flat_map(|slot| slot.handles()).collect()
+        let is_open =
+            |slot: &&Arc<Slot>| slot.handle == DEFAULT_SESSION || slot.vacant_since().is_none();
+        self.slots().values().filter(is_open).flat_map(|slot| slot.handles()).collect()
+    }
+
+    /// Ends each sandbox that no call has used for `limit`. Call it often, as it also notes which
+    /// are busy. The next call in such a session says that it expired, and the one after works.
+    pub fn expire_idle(&self, now: Instant, limit: Duration) {
+        let slots: Vec<_> = self.slots().values().cloned().collect();
+        slots.iter().for_each(|slot| slot.expire_if_idle(now, limit));
+        let named = slots.iter().filter(|slot| slot.handle != DEFAULT_SESSION);
+        let mut expired: Vec<_> =
+            named.filter_map(|slot| Some((slot.vacant_since()?, &slot.handle))).collect();
+        expired.sort_unstable();
+        for (_, handle) in expired.into_iter().rev().skip(MOST_EXPIRED) {
+            self.close_sandbox(handle);
+        }
+    }
+
+    /// How many count against the owner's limit or the pool's.
+    pub fn sandboxes(&self) -> usize {
+        self.slots().values().filter(|slot| slot.vacant_since().is_none()).count()
     }
 
     pub fn close_all(&self) {
@@ -105,8 +128,7 @@ impl Registry {
     }
 
     fn default_slot(&self) -> Arc<Slot> {
-        let new =
-            || Slot::new(DEFAULT_SESSION.to_owned(), self.launcher.clone(), self.workspace.clone());
+        let new = || Slot::new(DEFAULT_SESSION.to_owned(), self.owner.clone());
         self.slots().entry(DEFAULT_SESSION.to_owned()).or_insert_with(new).clone()
     }
 
@@ -118,6 +140,23 @@ impl Registry {
 impl Drop for Registry {
     fn drop(&mut self) {
         self.close_all();
+    }
+}
+
+impl Owner {
+    /// One sandbox's share of the owner's limit and of the pool's.
+    pub(crate) fn places(&self, handle: &str) -> Result<Vec<OwnedSemaphorePermit>> {
+        if handle == DEFAULT_SESSION {
+            return Ok(vec![self.pool.place()?]);
+        }
+        let own = self.places.clone().try_acquire_owned().map_err(|_| {
+            let message = format!(
+                "There are {} sandboxes, which is the limit (--max-sessions). End one with close_session, or use fork_session.",
+                self.most_sandboxes
+            );
+            Refusal::new(Reason::Limit, message)
+        })?;
+        Ok(vec![own, self.pool.place()?])
     }
 }
 

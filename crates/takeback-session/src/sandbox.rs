@@ -108,6 +108,15 @@ impl Sandbox {
         std::mem::take(&mut self.notes.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
+    /// Whether a request is under way.
+    pub(crate) fn is_busy(&self) -> bool {
+        self.places.available_permits() < MOST_STREAMS
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.link.is_closed()
+    }
+
     /// Ends it now, though calls still refer to it.
     pub(crate) fn end(&self) {
         self.places.close();

@@ -27,14 +27,15 @@ pub struct Session {
     slot: Arc<Slot>,
     branch: u32,
     queue: Queue,
+    /// Whether its errors reach the agent.
+    is_agents: bool,
     pub(crate) report: Report,
 }
 
 /// A request whose answer has not come yet. Dropping it cancels the request.
 pub struct Running {
-    slot: Arc<Slot>,
+    session: Session,
     sandbox: Arc<Sandbox>,
-    report: Report,
     deadline: Option<Instant>,
     receiver: Receiver,
     pub(crate) sender: Arc<Mutex<Sender>>,
@@ -53,6 +54,12 @@ impl Session {
     /// The handle of the session that this one was branched from, at however many removes.
     pub fn root_handle(&self) -> &str {
         &self.slot.handle
+    }
+
+    /// For work that the agent does not see. It leaves the news of a lost state for the agent's
+    /// next call.
+    pub fn in_background(self) -> Self {
+        Self { is_agents: false, ..self }
     }
 
     /// Hold this across a whole tool call, so that calls run in the order in which they came.
@@ -144,7 +151,7 @@ impl Session {
     }
 
     pub(crate) fn new(slot: Arc<Slot>, branch: u32, queue: Queue, report: Report) -> Self {
-        Self { slot, branch, queue, report }
+        Self { slot, branch, queue, is_agents: true, report }
     }
 
     pub(crate) async fn close_branch(&self) -> Result<()> {
@@ -162,11 +169,10 @@ impl Session {
         let deadline = timeout.map(|timeout| Instant::now() + timeout + PATIENCE);
         let (channel, place) = within(deadline, sandbox.ask(request))
             .await
-            .map_err(|error| lose(&self.slot, &sandbox, &error))?;
+            .map_err(|error| self.lose(&sandbox, &error))?;
         Ok(Running {
-            slot: self.slot.clone(),
+            session: self.clone(),
             sandbox,
-            report: self.report.clone(),
             deadline,
             receiver: channel.receiver,
             sender: Arc::new(Mutex::new(channel.sender)),
@@ -175,7 +181,19 @@ impl Session {
     }
 
     async fn sandbox(&self) -> Result<Arc<Sandbox>> {
+        if self.is_agents {
+            self.slot.tell()?;
+        }
         self.slot.sandbox(&self.report).await
+    }
+
+    fn lose(&self, sandbox: &Sandbox, error: &io::Error) -> Error {
+        let how = match error.kind() {
+            io::ErrorKind::TimedOut => "it stopped answering",
+            io::ErrorKind::InvalidData => "it sent a message that makes no sense",
+            _ => "it was killed or removed",
+        };
+        self.slot.lose(sandbox, how, self.is_agents)
     }
 
     async fn operation(&self, operation: Operation, timeout: Option<Duration>) -> Result<Running> {
@@ -224,7 +242,7 @@ impl Running {
     pub(crate) async fn receive<T: DeserializeOwned>(&mut self) -> Result<(T, Vec<u8>)> {
         within(self.deadline, self.receiver.receive())
             .await
-            .map_err(|error| lose(&self.slot, &self.sandbox, &error))
+            .map_err(|error| self.session.lose(&self.sandbox, &error))
     }
 
     /// For a transfer, which may take any time as long as it moves.
@@ -235,7 +253,7 @@ impl Running {
     async fn event<T: DeserializeOwned>(&mut self) -> Result<(Event<T>, Vec<u8>)> {
         loop {
             match self.receive().await? {
-                (Event::Progress(line), _) => (self.report)(&format!("{line:.200}")),
+                (Event::Progress(line), _) => (self.session.report)(&format!("{line:.200}")),
                 (Event::Refused(refusal), _) => return Err(refusal.into()),
                 other => return Ok(other),
             }
@@ -259,13 +277,4 @@ async fn within<T>(
         Some(deadline) => timeout_at(deadline, work).await?,
         None => work.await,
     }
-}
-
-fn lose(slot: &Slot, sandbox: &Sandbox, error: &io::Error) -> Error {
-    let how = match error.kind() {
-        io::ErrorKind::TimedOut => "it stopped answering",
-        io::ErrorKind::InvalidData => "it sent a message that makes no sense",
-        _ => "it was killed or removed",
-    };
-    slot.lose(sandbox, how)
 }

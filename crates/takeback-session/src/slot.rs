@@ -1,24 +1,25 @@
-//! The place of one sandbox, which is started on first use and again after it is lost.
+//! The place of one sandbox, which is started on first use and again after it is lost or expires.
 
 use std::any::Any;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
-use futures::FutureExt;
-use futures::future::{BoxFuture, Shared};
 use takeback_sandbox::Report;
-use takeback_supervisor::wire::{Refusal, TRUNK};
-use tokio::sync::watch;
-use tokio::task::AbortHandle;
+use takeback_supervisor::wire::TRUNK;
+use tokio::sync::OwnedSemaphorePermit;
 
-use crate::sandbox::{Launcher, Sandbox};
+use crate::pool::count;
+use crate::registry::Owner;
+use crate::sandbox::Sandbox;
+use crate::start::Start;
 use crate::{Error, Result};
 
 pub(crate) struct Slot {
     /// The handle of its first session. A branch's handle adds a dot and a number.
     pub handle: String,
-    launcher: Arc<Launcher>,
+    owner: Arc<Owner>,
     state: Mutex<State>,
 }
 
@@ -27,104 +28,117 @@ pub(crate) type Queue = Arc<tokio::sync::Mutex<()>>;
 
 struct State {
     start: Option<Start>,
+    /// Its share of each limit on sandboxes. A lost sandbox leaves them to its successor.
+    places: Option<Vec<OwnedSemaphorePermit>>,
     workspace: Option<PathBuf>,
     queues: BTreeMap<u32, Queue>,
     attachments: Vec<(u32, Arc<dyn Any + Send + Sync>)>,
+    /// Branches that went with the last sandbox.
+    ended_branches: BTreeSet<u32>,
+    /// A loss of state that the agent has yet to hear of.
+    untold: Option<Error>,
+    last_used: Instant,
     is_closed: bool,
 }
 
-#[derive(Clone)]
-struct Start {
-    sandbox: Shared<BoxFuture<'static, Result<Arc<Sandbox>>>>,
-    progress: watch::Receiver<String>,
-    task: AbortHandle,
-}
-
 impl Slot {
-    pub(crate) fn new(
-        handle: String,
-        launcher: Arc<Launcher>,
-        workspace: Option<PathBuf>,
-    ) -> Arc<Self> {
-        let queues = BTreeMap::from([(TRUNK, Queue::default())]);
+    pub(crate) fn new(handle: String, owner: Arc<Owner>) -> Arc<Self> {
         let state = Mutex::new(State {
             start: None,
-            workspace,
-            queues,
+            places: None,
+            workspace: owner.workspace.clone(),
+            queues: BTreeMap::from([(TRUNK, Queue::default())]),
             attachments: Vec::new(),
+            ended_branches: BTreeSet::new(),
+            untold: None,
+            last_used: Instant::now(),
             is_closed: false,
         });
-        Arc::new(Self { handle, launcher, state })
+        Arc::new(Self { handle, owner, state })
     }
 
-    /// Starts the sandbox in the background, so that a cancelled call does not undo the work.
-    pub(crate) fn warm_up(&self) {
-        let mut state = self.state();
-        if state.start.is_some() || state.is_closed {
-            return;
+    /// Starts the sandbox if there is none, and counts as a use.
+    pub(crate) fn start(&self) -> Result<Start> {
+        let state = &mut *self.state();
+        if state.is_closed {
+            return Err(Error::closed());
         }
-        let (latest, progress) = watch::channel(String::new());
-        let report: Report = Arc::new(move |line| {
-            if !line.starts_with("Starting Python") {
-                tracing::info!("{line}");
-            }
-            latest.send_replace(line.to_owned());
-        });
-        let (launcher, workspace) = (self.launcher.clone(), state.workspace.clone());
-        let task = tokio::spawn(async move {
-            let launched = launcher.launch(workspace, report).await;
-            launched.inspect_err(|error| tracing::error!("{error}")).map(Arc::new)
-        });
-        let abort = task.abort_handle();
-        let sandbox = task.map(|joined| joined.unwrap_or_else(|_| Err(closed()))).boxed().shared();
-        state.start = Some(Start { sandbox, progress, task: abort });
+        state.last_used = Instant::now();
+        if state.places.is_none() {
+            state.places = Some(self.owner.places(&self.handle)?);
+        }
+        let start = || self.owner.pool.start(state.workspace.clone());
+        Ok(state.start.get_or_insert_with(start).clone())
     }
 
     pub(crate) async fn sandbox(&self, report: &Report) -> Result<Arc<Sandbox>> {
-        self.warm_up();
-        let Start { mut sandbox, mut progress, .. } =
-            self.state().start.clone().ok_or_else(closed)?;
-        progress.mark_changed();
-        let started = loop {
-            tokio::select! {
-                biased;
-                started = &mut sandbox => break started,
-                Ok(()) = progress.changed() => report(&progress.borrow_and_update()),
-            }
-        };
+        let started = self.start()?.wait(report).await;
         if started.is_err() {
             // The next call tries again.
-            self.state().start.take_if(|start| start.sandbox.peek().is_some_and(Result::is_err));
+            let mut state = self.state();
+            if state.start.take_if(|start| matches!(start.outcome(), Some(Err(_)))).is_some() {
+                state.places = None;
+            }
         }
         started
     }
 
+    /// Fails once for each loss of state that no call of the agent's has met.
+    pub(crate) fn tell(&self) -> Result<()> {
+        self.state().untold.take().map_or(Ok(()), Err)
+    }
+
     /// Ends a sandbox that has failed. Its workspace goes to the next one.
-    pub(crate) fn lose(&self, sandbox: &Sandbox, how: &str) -> Error {
+    pub(crate) fn lose(&self, sandbox: &Sandbox, how: &str, is_told: bool) -> Error {
         let mut state = self.state();
-        let is_this = |start: &mut Start| matches!(start.sandbox.peek(), Some(Ok(current)) if current.id == sandbox.id);
+        let error = Error::Lost(how.to_owned());
+        let is_this = |start: &mut Start| matches!(start.outcome(), Some(Ok(current)) if std::ptr::eq(&*current, sandbox));
         if state.start.take_if(is_this).is_some() {
-            sandbox.end();
-            state.queues.retain(|branch, _| *branch == TRUNK);
-            state.attachments.retain(|(branch, _)| *branch == TRUNK);
-            if let Some(workspace) = sandbox.host_workspace.clone().filter(|folder| folder.exists())
-            {
-                state.workspace = Some(workspace);
+            count(&self.owner.pool.counts.lost);
+            state.end(sandbox);
+            state.untold = Some(error.clone());
+        }
+        if is_told {
+            state.untold = None;
+        }
+        if state.is_closed { Error::closed() } else { error }
+    }
+
+    /// Ends the sandbox if no call has used it for `limit`. Its workspace goes to the next one.
+    pub(crate) fn expire_if_idle(&self, now: Instant, limit: Duration) {
+        let mut state = self.state();
+        let outcome = state.start.as_ref().map(Start::outcome);
+        let is_starting = matches!(outcome, Some(None));
+        let sandbox = outcome.flatten().and_then(Result::ok);
+        if is_starting
+            || sandbox.as_ref().is_some_and(|sandbox| sandbox.is_busy())
+            || state.queues.values().any(|queue| queue.try_lock().is_err())
+        {
+            state.last_used = now;
+        } else if now.saturating_duration_since(state.last_used) > limit {
+            (state.start, state.places) = (None, None);
+            if let Some(sandbox) = sandbox {
+                count(&self.owner.pool.counts.expired);
+                state.end(&sandbox);
+                let keeps_files = sandbox.host_workspace.is_some();
+                state.untold = Some(Error::Expired { after: limit, keeps_files });
             }
         }
-        if state.is_closed { closed() } else { Error::Lost(how.to_owned()) }
+    }
+
+    /// When it was last used, if it has no sandbox and counts against no limit.
+    pub(crate) fn vacant_since(&self) -> Option<Instant> {
+        let state = self.state();
+        state.places.is_none().then_some(state.last_used)
     }
 
     pub(crate) fn close(&self) {
         let mut state = self.state();
-        state.is_closed = true;
+        (state.is_closed, state.places) = (true, None);
         // An attachment may hold its session, and so this slot.
         state.attachments.clear();
         if let Some(start) = state.start.take() {
-            start.task.abort();
-            if let Some(Ok(sandbox)) = start.sandbox.now_or_never() {
-                sandbox.end();
-            }
+            start.end();
         }
     }
 
@@ -132,8 +146,14 @@ impl Slot {
         self.state().queues.get(&branch).cloned()
     }
 
+    pub(crate) fn has_ended_branch(&self, branch: u32) -> bool {
+        self.state().ended_branches.contains(&branch)
+    }
+
     pub(crate) fn add_branch(&self, branch: u32) -> Queue {
-        self.state().queues.entry(branch).or_default().clone()
+        let mut state = self.state();
+        state.ended_branches.remove(&branch);
+        state.queues.entry(branch).or_default().clone()
     }
 
     pub(crate) fn remove_branch(&self, branch: u32) {
@@ -166,6 +186,13 @@ impl Slot {
     }
 }
 
-fn closed() -> Error {
-    Refusal::other("The session was closed while this call ran.").into()
+impl State {
+    fn end(&mut self, sandbox: &Sandbox) {
+        sandbox.end();
+        self.ended_branches = self.queues.split_off(&(TRUNK + 1)).into_keys().collect();
+        self.attachments.retain(|(branch, _)| *branch == TRUNK);
+        if let Some(workspace) = sandbox.host_workspace.clone().filter(|folder| folder.exists()) {
+            self.workspace = Some(workspace);
+        }
+    }
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use takeback_sandbox::network::Rules;
 use takeback_sandbox::{Backend, DataFolder, PackageIndex, Settings};
 use takeback_session::wire::Limits;
-use takeback_session::{Launcher, Registry};
+use takeback_session::{Launcher, Pool, Registry};
 
 use crate::host_files::HostFiles;
 use crate::options::{Options, SandboxKind};
@@ -80,7 +80,7 @@ impl App {
     /// The sessions of one caller.
     pub(crate) fn new_registry(&self) -> Arc<Registry> {
         Arc::new(Registry::new(
-            self.launcher.clone(),
+            Pool::new(self.launcher.clone(), None),
             self.workspace.clone(),
             self.options.max_sessions as usize,
         ))

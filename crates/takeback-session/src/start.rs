@@ -1,0 +1,66 @@
+//! A sandbox that is starting, or has started.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
+use takeback_sandbox::Report;
+use tokio::sync::watch;
+use tokio::task::AbortHandle;
+
+use crate::sandbox::{Launcher, Sandbox};
+use crate::{Error, Result};
+
+#[derive(Clone)]
+pub(crate) struct Start {
+    sandbox: Shared<BoxFuture<'static, Result<Arc<Sandbox>>>>,
+    progress: watch::Receiver<String>,
+    task: AbortHandle,
+}
+
+impl Start {
+    /// Runs in the background, so that a cancelled call does not undo the work.
+    pub(crate) fn new(launcher: Arc<Launcher>, workspace: Option<PathBuf>) -> Self {
+        let (latest, progress) = watch::channel(String::new());
+        let report: Report = Arc::new(move |line| {
+            if !line.starts_with("Starting Python") {
+                tracing::info!("{line}");
+            }
+            latest.send_replace(line.to_owned());
+        });
+        let task = tokio::spawn(async move {
+            let launched = launcher.launch(workspace, report).await;
+            launched.inspect_err(|error| tracing::error!("{error}")).map(Arc::new)
+        });
+        let abort = task.abort_handle();
+        let sandbox =
+            task.map(|joined| joined.unwrap_or_else(|_| Err(Error::closed()))).boxed().shared();
+        Self { sandbox, progress, task: abort }
+    }
+
+    pub(crate) async fn wait(mut self, report: &Report) -> Result<Arc<Sandbox>> {
+        self.progress.mark_changed();
+        loop {
+            tokio::select! {
+                biased;
+                started = &mut self.sandbox => return started,
+                Ok(()) = self.progress.changed() => report(&self.progress.borrow_and_update()),
+            }
+        }
+    }
+
+    /// None while it is still starting.
+    pub(crate) fn outcome(&self) -> Option<Result<Arc<Sandbox>>> {
+        // Unconstrained, or a task that has used up its turn would be told "not yet".
+        let poll = || tokio::task::unconstrained(self.sandbox.clone()).now_or_never();
+        self.sandbox.peek().cloned().or_else(poll)
+    }
+
+    pub(crate) fn end(self) {
+        self.task.abort();
+        if let Some(Ok(sandbox)) = self.outcome() {
+            sandbox.end();
+        }
+    }
+}
