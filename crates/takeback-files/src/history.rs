@@ -96,7 +96,8 @@ impl History {
         inner.point(&self.0.registry)
     }
 
-    pub fn end(&self, branch: Branch) -> Coverage {
+    /// Returns the moment after the changes, and what of them could not be kept.
+    pub fn end(&self, branch: Branch) -> (Point, Coverage) {
         let mut inner = self.lock();
         inner.look(&self.0.registry, None);
         inner.running.retain(|&other| other != branch);
@@ -109,7 +110,7 @@ impl History {
                 coverage.off = Some(Unavailable::DiskFull);
             }
         }
-        coverage
+        (inner.point(&self.0.registry), coverage)
     }
 
     /// The present moment.
@@ -182,6 +183,11 @@ impl History {
         inner.sync(&self.0.registry, Some(Claim { author: Author::Branch(branch), paths }));
         restored.set_aside = outcome.map_err(|error| Unavailable::Failed(error.to_string()))?;
         Ok(restored)
+    }
+
+    /// Frees the store, and removes what the history keeps under `.takeback/work/`.
+    pub fn close(&self) {
+        self.lock().tracker = Err(Unavailable::Failed("it has been closed".to_owned()));
     }
 
     /// Bytes of the budget that are in use.

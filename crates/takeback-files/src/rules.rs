@@ -16,7 +16,9 @@ const MAX_DEPTH: usize = 100;
 /// Paths that the history never looks at: takeback's own, and what Jupyter writes while cells run.
 pub(crate) fn is_invisible(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().as_bytes();
-    path == Path::new(OWN_FOLDER) || name.starts_with(b".jupyter_ystore.db")
+    path == Path::new(OWN_FOLDER)
+        || name.starts_with(b".takeback-")
+        || name.starts_with(b".jupyter_ystore.db")
 }
 
 /// Folders whose existence is recorded, and whose contents are not.

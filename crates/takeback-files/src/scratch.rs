@@ -3,7 +3,7 @@
 //! It is locked while its process lives, which tells the next start whether to clear it.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -52,6 +52,7 @@ impl Scratch {
         let found = self.root.stamp(&self.path).ok();
         if locked.zip(found).is_none_or(|(locked, found)| locked.inode != found.inode) {
             self.path = home().join(uuid::Uuid::new_v4().simple().to_string());
+            make_own_folder(&self.root)?;
             self.root.make_folders(&self.path)?;
             let folder = self.root.open(&self.path, OFlags::DIRECTORY)?;
             // A file system with no locks refuses the next start's attempt too.
@@ -94,12 +95,24 @@ impl Drop for Pin {
     }
 }
 
-/// Removes a scratch folder, and its parents if that leaves them empty.
+/// Removes a scratch folder, and its parents if that leaves nothing in them.
 pub(crate) fn clear(root: &Root, folder: &Path) {
-    let _ = root
-        .remove_tree(folder)
-        .and_then(|()| root.remove(&home()))
-        .and_then(|()| root.remove(Path::new(OWN_FOLDER)));
+    let own = Path::new(OWN_FOLDER);
+    let cleared = root.remove_tree(folder).and_then(|()| root.remove(&home()));
+    if cleared.and_then(|()| root.list(own)).is_ok_and(|left| left == [IGNORE_FILE]) {
+        let _ = root.remove(&own.join(IGNORE_FILE)).and_then(|()| root.remove(own));
+    }
+}
+
+const IGNORE_FILE: &str = ".gitignore";
+
+fn make_own_folder(root: &Root) -> io::Result<()> {
+    let own = Path::new(OWN_FOLDER);
+    if root.make_folder(own).is_ok() {
+        root.create(&own.join(IGNORE_FILE))?.write_all(b"*\n")?;
+        root.set_mode(&own.join(IGNORE_FILE), 0o644)?;
+    }
+    Ok(())
 }
 
 fn home() -> PathBuf {

@@ -205,6 +205,8 @@ impl Tracker {
             }
         }
         self.held.retain(|inode, _| self.nodes.contains_key(inode));
+        let names = self.held.keys().flat_map(|inode| &self.nodes[inode].names);
+        self.watcher.held = (self.held.keys().copied().collect(), names.cloned().collect());
         if pass.has_changes {
             self.tick = pass.tick;
         }

@@ -1,6 +1,6 @@
 //! Turns inotify's events into places to look.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ffi::OsStr;
 use std::mem::{self, MaybeUninit};
 use std::os::fd::OwnedFd;
@@ -29,6 +29,8 @@ pub(crate) struct Watcher {
     /// Folders with no watch, which have to be listed each time.
     pub(crate) polled: BTreeSet<Name>,
     pub(crate) news: News,
+    /// Files known to be held, with their names. Each snapshot opens them, which is no news.
+    pub(crate) held: (HashSet<Inode>, HashSet<Name>),
 }
 
 #[derive(Default)]
@@ -64,6 +66,7 @@ impl Watcher {
             files: HashMap::new(),
             polled: BTreeSet::new(),
             news: News::default(),
+            held: Default::default(),
         }
     }
 
@@ -150,8 +153,16 @@ impl Watcher {
     fn note(&mut self, watch: i32, flags: ReadFlags, child: Option<&OsStr>) {
         let news = &mut self.news;
         news.overflowed |= flags.contains(ReadFlags::QUEUE_OVERFLOW);
-        news.opened |= flags == ReadFlags::OPEN || flags == ReadFlags::CLOSE_WRITE;
+        news.opened |= flags == ReadFlags::CLOSE_WRITE;
         if flags.contains(ReadFlags::OPEN) {
+            let is_held = || match (self.targets.get(&watch), child) {
+                (Some(Target::Folder(name)), Some(child)) => {
+                    self.held.1.contains(&*name.join(child))
+                }
+                (Some(Target::File(inode)), _) => self.held.0.contains(inode),
+                _ => false,
+            };
+            news.opened = news.opened || !flags.contains(ReadFlags::ISDIR) && !is_held();
             return;
         }
         let hint = match self.targets.get(&watch) {

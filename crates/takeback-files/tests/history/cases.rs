@@ -188,7 +188,7 @@ fn a_file_over_the_budget_is_reported_when_written_and_at_the_restore() {
     let space = Space::new(|options| options.budget = 1000);
     space.history.begin(1);
     space.write("large", &"x".repeat(1001));
-    assert_eq!(space.history.end(1).gaps, [("large".into(), Gap::TooLarge)]);
+    assert_eq!(space.history.end(1).1.gaps, [("large".into(), Gap::TooLarge)]);
 
     let point = space.cell(|| fs::rename(space.path("large"), space.path("moved")).unwrap());
     assert_eq!(space.restore(&point).left_alone, [], "a rename needs no copy");

@@ -126,7 +126,7 @@ impl World {
             let _ = self.operate();
         }
         if let Some(branch) = branch {
-            assert_eq!(self.history.end(branch).gaps, []);
+            assert_eq!(self.history.end(branch).1.gaps, []);
         }
         point
     }
