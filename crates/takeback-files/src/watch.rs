@@ -165,6 +165,8 @@ impl Watcher {
             news.opened = news.opened || !flags.contains(ReadFlags::ISDIR) && !is_held();
             return;
         }
+        // A file in a new folder can be opened before the folder has its watch.
+        news.opened |= flags.contains(ReadFlags::ISDIR);
         let hint = match self.targets.get(&watch) {
             Some(Target::Folder(name)) => {
                 let name = child.map_or_else(|| name.clone(), |child| name.join(child).into());

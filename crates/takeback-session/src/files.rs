@@ -53,6 +53,12 @@ impl Session {
         Ok(self.download(path, 0, Some(0)).await?.info)
     }
 
+    /// From now on no restore takes this file back, or names it as differing.
+    pub async fn exempt_file(&self, path: &str) -> Result<()> {
+        let request = Request::Exempt { path: path.to_owned() };
+        Ok(self.request(&request, Some(Duration::ZERO)).await?.answer().await?.0)
+    }
+
     pub async fn remove_file(&self, path: &str) -> Result<()> {
         let request = Request::Remove { path: path.to_owned() };
         self.request(&request, Some(Duration::ZERO)).await?.answer().await.map(|((), _)| ())

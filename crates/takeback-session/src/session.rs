@@ -102,13 +102,17 @@ impl Session {
         self.operation(Operation::Call(call), timeout).await?.outcome().await
     }
 
-    pub async fn undo(&self, steps: usize) -> Result<Restored> {
-        self.operate(Operation::Undo { steps }, Duration::ZERO).await
+    pub async fn undo(&self, steps: usize, files: bool) -> Result<Restored> {
+        self.operate(Operation::Undo { steps, files }, Duration::ZERO).await
     }
 
     /// Counts as a step. To [`Point::CleanStart`] it is a reset.
     pub async fn restore(&self, point: Point) -> Result<Restored> {
-        self.operate(Operation::Restore(point), Duration::ZERO).await
+        self.restore_with(point, false).await
+    }
+
+    pub async fn restore_with(&self, point: Point, files: bool) -> Result<Restored> {
+        self.operate(Operation::Restore { point, files }, Duration::ZERO).await
     }
 
     pub async fn save(&self, name: &str) -> Result<Saved> {

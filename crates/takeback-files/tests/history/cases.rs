@@ -105,6 +105,19 @@ fn an_open_file_that_was_deleted_comes_back_as_the_same_inode() {
 }
 
 #[test]
+fn a_mapping_in_a_new_folder_is_followed() {
+    let space = Space::new(|_| {});
+    let mut mapping = None;
+    space.cell(|| {
+        space.write("new/a", "old");
+        mapping = Some(map(&open(&space.path("new/a"))));
+    });
+    let point = space.cell(|| mapping.as_mut().unwrap().copy_from_slice(b"new"));
+    space.restore(&point);
+    assert_eq!(space.read("new/a"), "old");
+}
+
+#[test]
 fn writes_to_a_large_mapping_are_seen_in_every_cell() {
     let space = Space::new(|_| {});
     space.write("a", &"0".repeat(3 << 20));

@@ -7,7 +7,7 @@ use alloc::format;
 use alloc::vec::Vec;
 
 use super::locks::Lock;
-use super::{Descriptor, FILE_TYPE, REGULAR, dead};
+use super::{Descriptor, FILE_TYPE, FOLDER, REGULAR, dead};
 use crate::protocol::Wake;
 use crate::report::{Loss, Report};
 use crate::sys::{self, Owned, Stat};
@@ -51,6 +51,7 @@ impl Files {
 
     pub(super) fn attach(&self, wake: Wake, report: &mut Report) -> Vec<u64> {
         // All reading comes before any lock is taken, for the same reason.
+        self.0.iter().for_each(File::find_again);
         let changes: Vec<Change> = self.0.iter().map(File::change).collect();
         let mut disabled = Vec::new();
         for (index, file) in self.0.iter().enumerate() {
@@ -189,13 +190,36 @@ impl File {
         JOURNAL_SUFFIXES.iter().map(|suffix| of(suffix).as_ref().map(version)).collect()
     }
 
+    /// The count of links does not tell, since the file history keeps one to each open file.
+    fn has_lost_its_name(&self) -> bool {
+        const GONE: &[u8] = b" (deleted)";
+        !self.path.ends_with(GONE) && sys::path_of(self.first.fd).ends_with(GONE)
+    }
+
+    /// Goes by path to a file that was deleted and that a restore of files has brought back. One
+    /// that was only being read has a new inode then, but its old size and time.
+    fn find_again(&self) {
+        let then = &self.first.stat;
+        let is_it = |now: Stat| {
+            let is_folder = [now.mode, then.mode].iter().all(|mode| mode & FILE_TYPE == FOLDER);
+            now.identity() == then.identity()
+                || !self.guarded && (is_folder || version(&now) == version(then))
+        };
+        if self.has_lost_its_name()
+            && let Ok(found) = sys::open(&self.path, sys::O_PATH)
+            && sys::fstat(found.0).is_ok_and(is_it)
+        {
+            self.descriptors().for_each(|descriptor| descriptor.replace(&found));
+        }
+    }
+
     fn change(&self) -> Change {
         if !self.guarded {
             return Change::None;
         }
         let then = &self.first.stat;
         let Ok(now) = sys::fstat(self.first.fd) else { return Change::Deleted };
-        if now.identity() != then.identity() || (now.links == 0 && then.links != 0) {
+        if now.identity() != then.identity() || self.has_lost_its_name() {
             return Change::Deleted;
         }
         let journals_differ = !self.locks.is_empty() && self.journal_versions() != self.journals;
@@ -214,7 +238,9 @@ impl File {
         /// `O_NOFOLLOW` and `O_TMPFILE` describe the first opening, and would fail this one.
         const FIRST_OPENING: usize = 0o400000 | 0o20200000;
         let handle = sys::reopen(self.first.fd, flags & !FIRST_OPENING)?;
-        if sys::fstat(handle.0)?.identity() != self.first.stat.identity() {
+        let now = sys::fstat(handle.0)?;
+        // A descriptor that could not be kept was replaced by a device.
+        if now.mode & FILE_TYPE != self.first.stat.mode & FILE_TYPE {
             return Err(sys::EINVAL);
         }
         let _ = sys::seek(handle.0, offset);

@@ -84,11 +84,11 @@ class Kernel:
         self.link.send({"event": "done", "cells": self.shell.execution_count - 1, **result}, blob)
 
     def freeze(self, channel: int) -> None:
-        children = recovery.note_children()
+        children, folder = recovery.note_children(), recovery.working_folder()
         woken = snapshot.freeze(channel, self.link.control.fileno(), self.link.output)
         if woken:
             self.pid = _getpid()
-            notes = recovery.recover(woken, children)
+            notes = recovery.recover(woken, children, folder)
             greeting, _ = self.link.receive()
             if greeting["seed"] is not None:
                 recovery.reseed(greeting["seed"])

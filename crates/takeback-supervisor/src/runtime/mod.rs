@@ -2,6 +2,7 @@
 
 mod branch;
 mod caller;
+mod files;
 mod frozen;
 mod kernel;
 mod memory;
@@ -50,6 +51,9 @@ pub fn run() -> io::Result<()> {
             _ = terminate.recv(), if !rustix::process::getpid().is_init() => {}
         }
         supervisor.processes.end_all();
+        if let Some(Ok(sandbox)) = supervisor.sandbox.get() {
+            sandbox.host.files.close();
+        }
         Ok(())
     });
     runtime.shutdown_background();
@@ -95,11 +99,15 @@ impl Supervisor {
             }
             Request::Close { branch } => Caller::new(channel).answer(sandbox.close(branch)).await,
             Request::Branches => Caller::new(channel).answer(Ok(sandbox.branch_numbers())).await,
-            Request::Upload { path } => transfer::upload(workspace, &path, channel).await,
+            Request::Upload { path } => transfer::upload(&sandbox.host, &path, channel).await,
             Request::Download { path, offset, length } => {
                 transfer::download(workspace, &path, offset, length, channel).await;
             }
-            Request::Remove { path } => Caller::new(channel).answer(workspace.remove(&path)).await,
+            Request::Remove { path } => transfer::remove(&sandbox.host, path, channel).await,
+            Request::Exempt { path } => {
+                sandbox.host.files.exempt(workspace.relative(&path)).await;
+                Caller::new(channel).answer(Ok(())).await;
+            }
         }
     }
 }

@@ -70,6 +70,10 @@ impl Processes {
         self.frozen.borrow_mut().insert(pid);
     }
 
+    pub(super) fn frozen_pids(&self) -> HashSet<i32> {
+        self.frozen.borrow().clone()
+    }
+
     pub(super) fn is_frozen(&self, pid: i32) -> bool {
         self.frozen.borrow().contains(&pid)
     }
@@ -182,7 +186,7 @@ pub(super) fn ticks_since_boot() -> u64 {
     now.tv_sec as u64 * per_second + now.tv_nsec as u64 * per_second / 1_000_000_000
 }
 
-fn children(pid: i32) -> Vec<i32> {
+pub(super) fn children(pid: i32) -> Vec<i32> {
     let tasks = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let lists: String =
         tasks.filter_map(|task| fs::read_to_string(task.path().join("children")).ok()).collect();

@@ -9,6 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::branch::{Branch, Pinned};
 use super::caller::Caller;
+use super::files::Files;
 use super::frozen::Freezer;
 use super::network::Uplink;
 use super::processes::Processes;
@@ -22,6 +23,7 @@ const MOST_BRANCHES: usize = 128;
 pub(super) struct Host {
     pub settings: Settings,
     pub workspace: Rc<Workspace>,
+    pub files: Rc<Files>,
     pub processes: Rc<Processes>,
     pub freezer: Rc<Freezer>,
     pub watchdog: Rc<Watchdog>,
@@ -66,6 +68,7 @@ impl Sandbox {
             .map_err(|error| failed("open the workspace", error))?;
         let freezer = Rc::new(Freezer::new(processes.clone()));
         let host = Rc::new(Host {
+            files: Files::start(&settings, processes.clone()),
             watchdog: Watchdog::start(settings.limits, processes.clone(), freezer.clone()),
             settings,
             workspace: Rc::new(workspace),
@@ -127,8 +130,8 @@ impl Sandbox {
                 let (outcome, blob) = branch.call(call, caller).await?;
                 return Ok((json!(outcome), blob));
             }
-            Operation::Undo { steps } => json!(branch.undo(steps).await?),
-            Operation::Restore(point) => json!(branch.restore(&point).await?),
+            Operation::Undo { steps, files } => json!(branch.undo(steps, files).await?),
+            Operation::Restore { point, files } => json!(branch.restore(&point, files).await?),
             Operation::Save { name } => json!(branch.save(name).await?),
             Operation::Delete { name } => json!(branch.delete(&name)?),
             Operation::Mark { key, cost } => json!(branch.mark(key, cost)),

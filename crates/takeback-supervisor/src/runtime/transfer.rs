@@ -5,16 +5,23 @@ use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use super::caller::Caller;
+use super::sandbox::Host;
 use super::workspace::{Replacement, Workspace};
 use crate::wire::{CHUNK_BYTES, Channel, Chunk, Event, FileInfo, Refusal};
 
-pub(super) async fn upload(workspace: &Workspace, path: &str, mut channel: Channel) {
-    let result = match workspace.replace(path) {
-        Ok(replacement) => receive(replacement, &mut channel).await.map_err(|error| {
+pub(super) async fn upload(host: &Host, path: &str, mut channel: Channel) {
+    let result = match host.workspace.replace(path) {
+        Ok(replacement) => receive(host, path, replacement, &mut channel).await.map_err(|error| {
             Refusal::other(format!("Cannot write {path}: {error}. It was left as it was."))
         }),
         Err(refusal) => Err(refusal),
     };
+    Caller::new(channel).answer(result).await;
+}
+
+pub(super) async fn remove(host: &Host, path: String, channel: Channel) {
+    let (name, workspace) = (host.workspace.relative(&path), Workspace::clone(&host.workspace));
+    let result = host.files.write_from_outside(name, move || workspace.remove(&path)).await;
     Caller::new(channel).answer(result).await;
 }
 
@@ -35,7 +42,12 @@ pub(super) async fn download(
     }
 }
 
-async fn receive(mut replacement: Replacement, channel: &mut Channel) -> io::Result<u64> {
+async fn receive(
+    host: &Host,
+    path: &str,
+    mut replacement: Replacement,
+    channel: &mut Channel,
+) -> io::Result<u64> {
     let mut size = 0;
     loop {
         match channel.receiver.receive().await? {
@@ -43,7 +55,14 @@ async fn receive(mut replacement: Replacement, channel: &mut Channel) -> io::Res
                 replacement.file.write_all(&bytes)?;
                 size += bytes.len() as u64;
             }
-            (Chunk::End, _) => return replacement.finish().map(|()| size),
+            (Chunk::End, _) => {
+                let name = host.workspace.relative(path);
+                return host
+                    .files
+                    .write_from_outside(name, || replacement.finish())
+                    .await
+                    .map(|()| size);
+            }
             (Chunk::Failed(reason), _) => return Err(io::Error::other(reason)),
         }
     }

@@ -15,6 +15,7 @@ use crate::wire::{Reason, Refusal};
 /// Holds images and long output.
 const OUR_FOLDER: &str = ".takeback";
 
+#[derive(Clone)]
 pub(super) struct Workspace {
     root: PathBuf,
 }
@@ -93,6 +94,12 @@ impl Workspace {
             File::create_new(through(&opened).join(&name))?,
             folder.join(name).display().to_string(),
         ))
+    }
+
+    /// The name by which the file history knows `path`.
+    pub(super) fn relative(&self, path: &str) -> PathBuf {
+        let resolved = resolve(&self.join(path)).unwrap_or_default();
+        resolved.strip_prefix(&self.root).map(Path::to_owned).unwrap_or_default()
     }
 
     /// `/app/x` means `x` even where the workspace has another path.

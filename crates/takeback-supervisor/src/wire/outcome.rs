@@ -137,6 +137,8 @@ pub struct Restored {
     /// A clause each.
     pub not_restored: Vec<String>,
     pub removed_variables: Vec<String>,
+    /// What became of the files, a sentence each.
+    pub files: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -158,6 +160,22 @@ pub struct Difference {
     pub removed: BTreeMap<String, String>,
     pub changed: BTreeMap<String, String>,
     pub unchanged: usize,
+    /// Replies give these beside the variables, not among them.
+    #[serde(default, skip_serializing)]
+    pub files: FileChanges,
+}
+
+/// A folder's name ends with a slash.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct FileChanges {
+    pub added: Vec<String>,
+    pub removed: Vec<String>,
+    pub changed: Vec<String>,
+    /// How many more there are than the lists hold.
+    pub more: usize,
+    /// Why there is no history to tell, if there is none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unknown: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -241,7 +259,7 @@ impl fmt::Display for Restored {
         if !self.not_restored.is_empty() {
             write!(out, " Not restored: {}.", list(&self.not_restored, "; "))?;
         }
-        Ok(())
+        self.files.iter().try_for_each(|sentence| write!(out, "\n{sentence}"))
     }
 }
 

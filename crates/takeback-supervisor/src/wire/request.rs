@@ -26,6 +26,8 @@ pub enum Request {
     Download { path: String, offset: u64, length: Option<u64> },
     /// Answer: `()`.
     Remove { path: String },
+    /// Has restores leave a file alone from now on. Answer: `()`.
+    Exempt { path: String },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -46,6 +48,7 @@ pub struct Limits {
     pub processes: u32,
     pub output_characters: usize,
     pub undo_steps: usize,
+    pub file_history_bytes: u64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -55,9 +58,9 @@ pub enum Operation {
     /// Answer: [`Outcome`](super::Outcome), with the function's blob.
     Call(Call),
     /// Answer: [`Restored`](super::Restored).
-    Undo { steps: usize },
+    Undo { steps: usize, files: bool },
     /// Counts as a step. Answer: [`Restored`](super::Restored).
-    Restore(Point),
+    Restore { point: Point, files: bool },
     /// Answer: [`Saved`](super::Saved).
     Save { name: String },
     /// Answer: `()`.
@@ -101,6 +104,7 @@ pub enum OnError {
     #[default]
     Keep,
     Rollback,
+    RollbackFiles,
 }
 
 /// Calls `takeback_kernel.<function>(**arguments)`, which returns JSON, or JSON and `bytes`.

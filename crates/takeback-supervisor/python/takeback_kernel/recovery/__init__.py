@@ -4,28 +4,40 @@ import asyncio
 import os
 import sys
 import threading
+from contextlib import suppress
 from typing import Any
 
 from ..snapshot import BRANCH, REPLACE, Woken
 from . import children, handles
 from .children import Children, note_children, watch_children
 
-__all__ = ["note_children", "recover", "reseed", "watch_children"]
+__all__ = ["note_children", "recover", "reseed", "watch_children", "working_folder"]
 
 
-def recover(woken: Woken, earlier: Children) -> list[str]:
+def recover(woken: Woken, earlier: Children, folder: str | None) -> list[str]:
     """Returns what could not be restored, a clause each."""
     # First, and without any I/O, so that other threads have had no turn yet.
     orphans = children.disown(earlier)
     threading.main_thread()._native_id = os.getpid()  # type: ignore[attr-defined]
     if sys.version_info < (3, 12) and threading.active_count() > 1:
         _remind_event_loops()
+    if folder and not working_folder():
+        # It was deleted, and a restore of files may have made it again.
+        with suppress(OSError):
+            os.chdir(folder)
     if woken.purpose not in (REPLACE, BRANCH):
         return []
     notes = handles.mend(woken.losses)
     if woken.purpose == BRANCH:
         notes += [f"subprocess {name} stays with the parent session" for name in orphans]
     return notes
+
+
+def working_folder() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:
+        return None
 
 
 def reseed(seed: int) -> None:

@@ -115,6 +115,9 @@ impl Branch {
         }
         job.command["unless_stirred"] = host.snapshots_off.get().is_none().into();
         let (ending, after) = loop {
+            if job.on_error.is_some() {
+                self.begin_writing().await;
+            }
             let (after, descriptor) =
                 if job.on_error.is_some() { self.prepare_snapshot() } else { None }.unzip();
             match self.live()?.run(&job.command, descriptor, job.timeout, Some(caller)).await {
@@ -144,7 +147,7 @@ impl Branch {
         let mut outcome = Outcome { failure, ..Outcome::default() };
         let wants_rollback = job.on_error.is_some()
             && (cause == Some(Cause::Exit)
-                || (cause.is_some() && job.on_error == Some(OnError::Rollback)));
+                || (cause.is_some() && job.on_error != Some(OnError::Keep)));
         let can_rollback = self.present.may_wake();
         if cause == Some(Cause::Cancelled) && !can_rollback && self.live()?.has_stopped().await {
             self.notes.push(
@@ -156,7 +159,8 @@ impl Branch {
                 // The kernel is about to be ended, and `last_error` needs this copy of it.
                 let _ = scene.ready().await;
             }
-            outcome.restored = Some(self.go_back_to(self.present.clone(), false).await?);
+            let files = job.on_error == Some(OnError::RollbackFiles);
+            outcome.restored = Some(self.go_back(self.present.clone(), false, files).await?);
         } else if let (Some(done), Some(_)) = (&done, job.on_error) {
             if wants_rollback {
                 self.notes.push(
@@ -165,6 +169,7 @@ impl Branch {
             }
             self.advance(done, after, job.cell.is_some());
         }
+        self.end_writing().await;
 
         if job.on_error.is_some() || outcome.failure.is_some() {
             caller.forward(&self.output).await;
@@ -193,8 +198,14 @@ impl Branch {
             0 => "before cell 1".to_owned(),
             cells => format!("after the call that followed cell {cells}"),
         };
-        let state =
-            State { id: self.host.new_state_id(), label, cells: done.cells, frozen, seed: None };
+        let state = State {
+            id: self.host.new_state_id(),
+            label,
+            cells: done.cells,
+            frozen,
+            seed: None,
+            files: None,
+        };
         let before = std::mem::replace(&mut self.present, state.pinned());
         self.record_step(before.clone());
     }

@@ -105,7 +105,10 @@ impl Branch {
     pub(super) async fn state_at(&mut self, point: &Point) -> Result<State, Refusal> {
         self.require_snapshots()?;
         let state = match point {
-            Point::Present => self.refresh().await.map(|()| self.present.clone())?,
+            Point::Present => {
+                self.refresh().await?;
+                self.present_with_files().await
+            }
             Point::Named(name) => {
                 State::clone(self.named.get(name).ok_or_else(|| self.unknown_name(name))?)
             }

@@ -47,6 +47,7 @@ impl Branch {
         caller: &mut Caller,
     ) -> Result<Value, Refusal> {
         let (old, new) = (self.state_at(old).await?, self.state_at(new).await?);
+        let files = self.host.files.between(old.files.clone(), new.files.clone()).await;
         let (one, other) = UnixStream::pair().map_err(Refusal::other)?;
         let errand = |state, function, peer: UnixStream| {
             let command = call_command(function, &json!({"hide_from": hide_from}));
@@ -56,7 +57,7 @@ impl Branch {
             std::pin::pin!(self.send_copy(errand(&old, "difference.answer", one), None));
         let mut comparing =
             std::pin::pin!(self.send_copy(errand(&new, "difference.compare", other), Some(caller)));
-        tokio::select! {
+        let mut difference = tokio::select! {
             biased;
             answered = &mut answering => {
                 let compared = value_of(comparing.await);
@@ -64,7 +65,11 @@ impl Branch {
                 if compared.is_err() { value_of(answered).and(compared) } else { compared }
             }
             compared = &mut comparing => value_of(compared),
+        }?;
+        if let Some(fields) = difference.as_object_mut() {
+            fields.insert("files".to_owned(), json!(files));
         }
+        Ok(difference)
     }
 
     pub(in crate::runtime) async fn last_error(

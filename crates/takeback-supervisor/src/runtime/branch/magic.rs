@@ -9,10 +9,12 @@ impl Branch {
     pub(super) async fn run_magic(&mut self, cell: &Cell, caller: &mut Caller) -> Option<Outcome> {
         let line = cell.code.trim().strip_prefix('%').filter(|line| !line.contains('\n'))?;
         let (magic, argument) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
+        let files = argument.split_whitespace().any(|word| word == "--files");
+        let argument = argument.replacen("--files", "", usize::from(files));
         let argument = argument.trim().trim_matches(['"', '\'']);
         let result = match (magic, argument) {
             ("undo", steps) => match if steps.is_empty() { Ok(1) } else { steps.parse() } {
-                Ok(steps) => self.undo(steps).await.map(|restored| restored.to_string()),
+                Ok(steps) => self.undo(steps, files).await.map(|restored| restored.to_string()),
                 Err(_) => Err(Refusal::other("%undo takes a number of steps, as in `%undo 2`.")),
             },
             ("snapshot", "") => {
@@ -20,7 +22,7 @@ impl Branch {
             }
             ("snapshot", name) => self.save(name.to_owned()).await.map(|saved| saved.report(name)),
             ("restore", name) => {
-                let restored = self.restore(&Point::Named(name.to_owned())).await;
+                let restored = self.restore(&Point::Named(name.to_owned()), files).await;
                 restored.map(|restored| format!("Snapshot '{name}' restored. {restored}"))
             }
             _ => return None,

@@ -1,6 +1,7 @@
 //! One session: its live kernel, and the states that it can go back to.
 
 mod execute;
+mod files;
 mod history;
 mod look;
 mod magic;
@@ -11,6 +12,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Deref;
 use std::rc::Rc;
 
+use super::files::{Author, Moment};
 use super::frozen::{Frozen, Pin};
 use super::kernel::Kernel;
 use super::output::Collector;
@@ -25,6 +27,7 @@ pub(super) struct Branch {
     /// A kernel that was killed, and may still hold ports and locks.
     dying: Option<Rc<Tracked>>,
     output: Rc<Collector>,
+    author: Author,
     /// The state after the last step, which a failed cell goes back to.
     present: Pinned,
     /// The state before each step, oldest first.
@@ -46,6 +49,8 @@ pub(super) struct State {
     frozen: Option<Rc<Frozen>>,
     /// Given to each clone. It lets every reset share the one clean start.
     seed: Option<u64>,
+    /// None for the clean start, since a reset keeps the files.
+    files: Option<Moment>,
 }
 
 /// A state whose snapshot is not dropped to free memory.
@@ -72,6 +77,7 @@ impl Branch {
             kernel: None,
             dying: None,
             output: new_collector(&host),
+            author: host.files.author(host.new_state_id()),
             present: present.pinned(),
             steps: VecDeque::new(),
             named: BTreeMap::new(),

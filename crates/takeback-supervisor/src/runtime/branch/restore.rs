@@ -13,8 +13,16 @@ use crate::runtime::processes::Tracked;
 use crate::wire::{Point, Reason, Refusal, Restored, list};
 
 impl Branch {
-    pub(in crate::runtime) async fn undo(&mut self, steps: usize) -> Result<Restored, Refusal> {
+    pub(in crate::runtime) async fn undo(
+        &mut self,
+        steps: usize,
+        files: bool,
+    ) -> Result<Restored, Refusal> {
         self.require_snapshots()?;
+        if steps == 0 && files {
+            self.settle().await?;
+            return self.go_back(self.present.clone(), true, true).await;
+        }
         self.steps.retain(State::may_wake);
         let Some(index) = self.steps.len().checked_sub(steps).filter(|_| steps > 0) else {
             let message = match (self.steps.len(), self.steps.front()) {
@@ -32,10 +40,14 @@ impl Branch {
         };
         let target = self.steps[index].clone();
         self.steps.truncate(index);
-        self.go_back_to(target, true).await
+        self.go_back(target, true, files).await
     }
 
-    pub(in crate::runtime) async fn restore(&mut self, point: &Point) -> Result<Restored, Refusal> {
+    pub(in crate::runtime) async fn restore(
+        &mut self,
+        point: &Point,
+        files: bool,
+    ) -> Result<Restored, Refusal> {
         let is_reset = *point == Point::CleanStart;
         if is_reset
             && !self.host.clean_start.borrow().as_ref().is_some_and(|clean| clean.may_wake())
@@ -56,22 +68,36 @@ impl Branch {
         let target = self.state_at(point).await?.pinned();
         // The state that an undo of this restore comes back to.
         self.refresh().await?;
-        self.record_step(self.present.clone());
+        self.record_step(self.present_with_files().await);
         if is_reset {
             self.last_error = None;
         }
-        self.go_back_to(target.clone(), !is_reset).await
+        self.go_back(target.clone(), !is_reset, files).await
     }
 
-    /// Falls back on older states if this one will not wake, and at last on a new Python.
+    /// Leaves the files as they are.
     pub(super) async fn go_back_to(
         &mut self,
         target: State,
         list_names: bool,
     ) -> Result<Restored, Refusal> {
+        self.go_back(target, list_names, false).await
+    }
+
+    /// Falls back on older states if this one will not wake, and at last on a new Python.
+    pub(super) async fn go_back(
+        &mut self,
+        target: State,
+        list_names: bool,
+        files: bool,
+    ) -> Result<Restored, Refusal> {
         let target = target.pinned();
         let names_before = if list_names { self.variable_names().await } else { Vec::new() };
         let mut restored = Restored { not_restored: self.end_kernel(), ..Restored::default() };
+        if files {
+            restored.files = self.take_back_files(&target).await;
+        }
+        self.end_writing().await;
         let mut clean_start = self.host.clean_start.borrow().as_deref().cloned();
         let mut next = Some(target.clone());
         while let Some(state) = next {
@@ -91,6 +117,7 @@ impl Branch {
                     restored.not_restored.extend(woke.notes);
                     (restored.state, restored.label) = (state.id, Some(state.label.clone()));
                     (self.kernel, self.present) = (Some(kernel), state.pinned());
+                    self.account_for_files(&target, &mut restored).await;
                     return Ok(restored);
                 }
             }
@@ -98,6 +125,7 @@ impl Branch {
             next = self.steps.pop_back().or_else(|| clean_start.take());
         }
         self.start_afresh().await?;
+        self.account_for_files(&target, &mut restored).await;
         Ok(Restored { state: self.present.id, ..restored })
     }
 

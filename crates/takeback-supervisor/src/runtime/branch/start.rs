@@ -44,7 +44,14 @@ impl Branch {
 }
 
 fn clean_start(host: &Host, frozen: Option<Rc<Frozen>>) -> State {
-    State { id: host.new_state_id(), label: CLEAN_START.to_owned(), cells: 0, frozen, seed: None }
+    State {
+        id: host.new_state_id(),
+        label: CLEAN_START.to_owned(),
+        cells: 0,
+        frozen,
+        seed: None,
+        files: None,
+    }
 }
 
 /// Also proves that a snapshot can be woken on this machine.

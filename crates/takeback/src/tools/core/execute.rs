@@ -18,13 +18,14 @@ pub(crate) struct Arguments {
     on_error: OnError,
 }
 
-/// After an exception: keep the cell's effects, or take them back.
+/// After an exception: keep the cell's effects, take back those in memory, or those and its files.
 #[derive(Clone, Copy, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum OnError {
     #[default]
     Keep,
     Rollback,
+    RollbackFiles,
 }
 
 pub(crate) async fn execute_ipython_cell(
@@ -52,6 +53,7 @@ impl From<OnError> for wire::OnError {
         match choice {
             OnError::Keep => Self::Keep,
             OnError::Rollback => Self::Rollback,
+            OnError::RollbackFiles => Self::RollbackFiles,
         }
     }
 }

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use takeback_session::wire::{self, Difference, Place, Point};
+use takeback_session::wire::{self, Difference, FileChanges, Place, Point};
 
 use super::snapshots::point;
 use crate::tools::{Call, Reply, Seconds};
@@ -58,9 +58,9 @@ pub(crate) async fn diff_snapshot(call: Call, diff: Diff) -> anyhow::Result<Repl
     let [a, b] = diff.labels();
     Ok(match diff.format {
         Format::Text => Reply::text(format!("diff: {a} → {b}\n{}", variable_lines(&difference))),
-        Format::Json => {
-            Reply::json(&json!({"a": {"label": a}, "b": {"label": b}, "variables": difference}))
-        }
+        Format::Json => Reply::json(
+            &json!({"a": {"label": a}, "b": {"label": b}, "variables": difference, "files": difference.files}),
+        ),
     })
 }
 
@@ -130,5 +130,18 @@ pub(crate) fn variable_lines(difference: &Difference) -> String {
     if all.len() > MOST_DIFF_LINES {
         let _ = writeln!(text, "… and {} more", all.len() - MOST_DIFF_LINES);
     }
-    text + &format!("{} unchanged", difference.unchanged)
+    text + &format!("{} unchanged", difference.unchanged) + &file_lines(&difference.files)
+}
+
+fn file_lines(files: &FileChanges) -> String {
+    let kinds = [('~', &files.changed), ('+', &files.added), ('-', &files.removed)];
+    let lines = kinds
+        .iter()
+        .flat_map(|(sign, names)| names.iter().map(move |name| format!("\n{sign} {name}")));
+    match (lines.collect::<String>(), &files.unknown) {
+        (_, Some(cause)) => format!("\nfiles: not known, as there is no history of them ({cause})"),
+        (lines, None) if lines.is_empty() => lines,
+        (lines, None) if files.more == 0 => format!("\nfiles:{lines}"),
+        (lines, None) => format!("\nfiles:{lines}\n… and {} more", files.more),
+    }
 }

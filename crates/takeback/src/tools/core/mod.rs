@@ -49,7 +49,7 @@ pub(super) fn add_to(toolbox: &mut Toolbox) {
         Tool::new(
             "diff_snapshot",
             Reads,
-            "List the variables added, removed and changed between two states, down to the element.",
+            "List the variables and files added, removed and changed between two states, down to the element.",
             look::diff_snapshot,
         ),
         Tool::new(

@@ -11,8 +11,18 @@ use crate::tools::{Call, Reply};
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct Undo {
     #[serde(default = "one")]
-    #[schemars(range(min = 1))]
     steps: usize,
+    /// Take back files in /app too. With steps=0: those that the last crash or restore left.
+    #[serde(default)]
+    files: bool,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(crate) struct Restore {
+    pub name: String,
+    /// Take back files in /app too.
+    #[serde(default)]
+    pub files: bool,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -25,9 +35,9 @@ pub(crate) async fn reset(call: Call, _: NoArguments) -> anyhow::Result<Reply> {
     Ok(Reply::text("Session reset."))
 }
 
-pub(crate) async fn undo(call: Call, Undo { steps }: Undo) -> anyhow::Result<Reply> {
-    ensure!(steps > 0, "Wrong argument `steps`: expected 1 or more.");
-    let restored = call.session.undo(steps).await?;
+pub(crate) async fn undo(call: Call, Undo { steps, files }: Undo) -> anyhow::Result<Reply> {
+    ensure!(steps > 0 || files, "Wrong argument `steps`: expected 1 or more.");
+    let restored = call.session.undo(steps, files).await?;
     Ok(Reply::text(format!(
         "Took back {steps} step{}. {restored}",
         if steps == 1 { "" } else { "s" }
@@ -38,8 +48,11 @@ pub(crate) async fn save_snapshot(call: Call, Name { name }: Name) -> anyhow::Re
     Ok(Reply::text(call.session.save(&name).await?.report(&name)))
 }
 
-pub(crate) async fn restore_snapshot(call: Call, Name { name }: Name) -> anyhow::Result<Reply> {
-    let restored = call.session.restore(Point::Named(name.clone())).await?;
+pub(crate) async fn restore_snapshot(
+    call: Call,
+    Restore { name, files }: Restore,
+) -> anyhow::Result<Reply> {
+    let restored = call.session.restore_with(Point::Named(name.clone()), files).await?;
     Ok(Reply::text(format!("Snapshot '{name}' restored. {restored}")))
 }
 
