@@ -213,6 +213,17 @@ def test_a_handle_on_a_file_that_stays_deleted_is_closed(agent):
     assert "OSError" in agent.fail("log.write(b'into the void')")
 
 
+def test_the_open_notebook_is_not_taken_back(launch, workspace):
+    agent = launch("--toolsets", "notebook")
+    agent.ok("insert_and_execute_cell", cell_type="code", content="open('a', 'w').close()")
+    # As when an editor saves it while a cell runs.
+    agent.run("!echo >> notebook.ipynb")
+    saved = (workspace / "notebook.ipynb").read_text()
+    assert "notebook" not in agent.ok("undo", steps=2, files=True).text
+    assert (workspace / "notebook.ipynb").read_text() == saved
+    assert not (workspace / "a").exists()
+
+
 def test_cells_cannot_reach_the_history(agent, workspace):
     agent.run("log = open('log', 'w'); log.write('kept'); log.flush()")
     agent.run("!rm -rf * .takeback")

@@ -72,7 +72,7 @@ impl App {
                 processes: options.max_processes,
                 output_characters: options.max_output as usize,
                 undo_steps: options.undo_steps as usize,
-                file_history_bytes: options.file_history,
+                file_history_bytes: options.file_history.unwrap_or(2 << 30),
             },
         });
         Ok(Arc::new(Self { options, toolbox, host_files, launcher, workspace, writable_by_cells }))

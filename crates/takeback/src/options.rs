@@ -25,9 +25,9 @@ pub(crate) struct Options {
     /// A host folder that files may be uploaded from and downloaded to. Default over stdio: the home and temporary folders, less hidden paths in the home folder.
     #[arg(long = "allowed-dir", value_name = "DIR")]
     pub allowed_dirs: Vec<PathBuf>,
-    /// The disk space that each sandbox may use to take back files, such as 500M or 10G. 0 turns that off.
-    #[arg(long, value_name = "SIZE", default_value = "2G", value_parser = size)]
-    pub file_history: u64,
+    /// The disk space that each sandbox may use to take back files, such as 500M or 10G. 0 turns that off. Default: 2G, but 0 for a Jupyter kernel.
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub file_history: Option<u64>,
 
     /// Use this interpreter and its packages, which are never changed. Default: an environment that takeback makes on first use.
     #[arg(long, value_name = "PATH", help_heading = "Python")]

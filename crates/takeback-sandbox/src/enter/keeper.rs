@@ -18,6 +18,9 @@ use super::{check, sockets};
 /// How long the supervisor has to end by itself once the server has gone.
 const GRACE: Duration = Duration::from_secs(1);
 
+/// The same when the server asks for the end. The supervisor has links in the workspace to remove.
+const SHORT_GRACE: Duration = Duration::from_millis(250);
+
 pub(super) struct Keeper {
     signals: File,
 }
@@ -77,11 +80,14 @@ impl Keeper {
             };
             let events =
                 |position: usize| watched.get(position).map_or(PollFlags::empty(), PollFd::revents);
-            if !events(0).is_empty() && self.signal_is_final(supervisor)? {
-                return Ok(());
-            }
             if !events(1).is_empty() {
                 deadline = Some(Instant::now() + GRACE);
+            }
+            if !events(0).is_empty()
+                && let Some(grace) = self.grace_after_signal(supervisor)?
+            {
+                let end = Instant::now() + grace;
+                deadline = Some(deadline.map_or(end, |deadline| deadline.min(end)));
             }
             if let Some(requests) = requests.as_ref().filter(|_| events(2).contains(PollFlags::IN))
             {
@@ -90,19 +96,19 @@ impl Keeper {
         }
     }
 
-    /// Takes one signal, and says whether it asks for the end or tells of the supervisor's.
-    fn signal_is_final(&self, supervisor: Pid) -> io::Result<bool> {
+    /// Takes one signal. If it asks for the end or tells of the supervisor's, returns the time left.
+    fn grace_after_signal(&self, supervisor: Pid) -> io::Result<Option<Duration>> {
         let mut record = [0; size_of::<libc::signalfd_siginfo>()];
         (&self.signals).read_exact(&mut record)?;
         if !record.starts_with(&libc::SIGCHLD.to_ne_bytes()) {
-            return Ok(true);
+            return Ok(Some(SHORT_GRACE));
         }
         while let Some((child, _)) = process::wait(WaitOptions::NOHANG)? {
             if child == supervisor {
-                return Ok(true);
+                return Ok(Some(Duration::ZERO));
             }
         }
-        Ok(false)
+        Ok(None)
     }
 }
 

@@ -37,6 +37,8 @@ pub(super) async fn run(
         &workspace.canonicalize().unwrap_or_else(|_| workspace.clone()),
         &connection_file.canonicalize()?,
     );
+    // That folder may be a whole home folder, of which every kernel would keep a copy.
+    options.file_history.get_or_insert(0);
     options.preload.push("takeback_kernel.jupyter_payloads".into());
     let sessions =
         App::new(options, Surroundings { hidden, ..Surroundings::default() })?.new_registry();

@@ -37,7 +37,15 @@ pub(super) async fn open(call: &Call, path: Option<&str>) -> anyhow::Result<(Doc
     }
     let store = match (path, &flags.notebook) {
         (Some(path), _) => asked_by_tool(call, &expand(path)).await?,
-        (None, Some(path)) => Box::new(on_host(call, &expand(path))?),
+        (None, Some(path)) => {
+            let file = on_host(call, &expand(path))?;
+            let workspace = call.app.workspace.as_deref();
+            if let Some(inside) = workspace.and_then(|root| file.resolved().strip_prefix(root).ok())
+            {
+                call.session.exempt_file(&inside.to_string_lossy()).await?;
+            }
+            Box::new(file)
+        }
         (None, None) => in_workspace(call, DEFAULT_NAME.as_ref()).await?,
     };
     Ok((Document::File(NotebookFile::open(store).await?), Runner::Session))
@@ -78,6 +86,7 @@ async fn in_workspace(call: &Call, path: &Path) -> anyhow::Result<Box<dyn Store>
             _ => {}
         }
     }
+    call.session.exempt_file(&relative.to_string_lossy()).await?;
     let Some(workspace) = call.session.host_workspace().await? else {
         return Ok(Box::new(SandboxFile::new(call.session.clone(), &relative)));
     };

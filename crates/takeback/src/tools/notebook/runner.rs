@@ -71,6 +71,10 @@ impl Runner {
             let started = context.unless_cancelled(context.session.started()).await??;
             return Ok(jupyter::language_info(&started.python_version));
         };
+        ensure!(
+            context.on_error != OnError::RollbackFiles,
+            "Files cannot be taken back on a Jupyter server. Nothing was run: use on_error=\"rollback\"."
+        );
         remote.spec = spec_name(metadata).map(Into::into);
         let info = context
             .unless_cancelled(remote.kernel.ready(remote.spec.as_deref(), context.timeout))
