@@ -96,7 +96,7 @@ def test_sqlite_keeps_every_committed_row(agent, workspace, journal, pending, la
     )
     text = agent.crash(f"fill(); db.commit(); {last}")
     if not pending and last != "db.close()":
-        assert "Not restored" not in text
+        assert "handle is closed" not in text
     if "connect to it again" in text:
         agent.run("db = sqlite3.connect('x.db')")
     agent.run("fill(); db.commit(); db.close()")
