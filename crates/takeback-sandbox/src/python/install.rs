@@ -10,6 +10,7 @@ use super::{Interpreter, find_program, venv};
 use crate::{PackageIndex, Report, command};
 
 const RUN_PIP: &str = include_str!("../../python/run_pip.py");
+const COMPILE: &str = include_str!("../../python/compile_standard_library.py");
 
 /// How to reach the index, and where to report progress.
 pub(crate) struct Installer<'a> {
@@ -48,6 +49,13 @@ impl Installer<'_> {
             .with_context(|| format!("cannot install {list}"))?;
         venv::relocate_scripts(root)
     }
+}
+
+/// Only start-up time depends on this, so a failure is no error.
+pub(super) fn compile_standard_library(interpreter: &Interpreter, report: &Report) {
+    let mut compile = Command::new(&interpreter.executable);
+    compile.args(["-I", "-c", COMPILE]).stdin(Stdio::null());
+    let _ = command::run_reporting(compile, report);
 }
 
 fn uv(program: &Path, python: &Path, index: &PackageIndex) -> Command {

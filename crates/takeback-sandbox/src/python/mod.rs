@@ -76,6 +76,9 @@ impl Environment {
                     .with_context(|| format!("cannot write '{}'", root.display()))?;
                 let installer = Installer { index, variables: &BTreeMap::new(), report };
                 installer.install(&root, &interpreter, &requirements)?;
+                if !inherits {
+                    install::compile_standard_library(&interpreter, report);
+                }
                 fs::write(ready, requirements.join("\n"))?;
             }
         }
@@ -130,6 +133,7 @@ pub(crate) fn install_in_image(
     if !root.exists() {
         venv::create(root, &interpreter, &interpreter.present_site_folders())?;
         venv::create(layer, &interpreter, &[venv::site_folder(root, &interpreter)])?;
+        install::compile_standard_library(&interpreter, installer.report);
     }
     installer.install(root, &interpreter, &requirements(&interpreter, packages)?)
 }
