@@ -12,6 +12,11 @@ use tokio::io::{AsyncRead, AsyncWrite};
 pub trait Backend: Send + Sync {
     /// Starts a sandbox, first making the Python environment if there is none yet.
     fn launch(&self, request: Request) -> BoxFuture<'_, anyhow::Result<Launched>>;
+
+    /// After a launch: how its sandboxes are weaker than they could be, if they are, and the fix.
+    fn caveat(&self) -> Option<String> {
+        None
+    }
 }
 
 /// Takes one line about slow work, such as a package being installed.

@@ -23,10 +23,10 @@ pub use backend::{Backend, Guest, Launched, Report, Request};
 pub use data::DataFolder;
 pub use docker::{DEFAULT_BASE, DEFAULT_TAG, Docker, build_image, read_dependencies};
 #[cfg(target_os = "linux")]
-pub use enter::enter;
+pub use enter::{enter, proxy_listener};
 pub use index::PackageIndex;
 #[cfg(target_os = "linux")]
-pub use local::{Fallback, Local, Unconfined};
+pub use local::{Local, Unconfined};
 pub use settings::{Bind, Settings};
 pub use variables::{parse_variable, read_variables};
 

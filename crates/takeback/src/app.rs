@@ -1,9 +1,10 @@
 //! Turns the flags into the parts that every caller shares.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use takeback_sandbox::network::Rules;
 use takeback_sandbox::{Backend, DataFolder, PackageIndex, Settings};
 use takeback_session::wire::Limits;
@@ -56,14 +57,15 @@ impl App {
             index_credentials: options.index_credentials,
             hidden,
             read_only,
-            ..Settings::default()
+            environment: variables(&options)?,
+            binds: options.binds.clone(),
         };
         let binds =
             settings.binds.iter().filter(|bind| bind.writable).map(|bind| bind.host.clone());
         let writable_by_cells = binds.chain(workspace.clone()).chain([ours]).collect();
-        let kind = options.sandbox.unwrap_or(SandboxKind::Local);
+        let kind = options.sandbox_kind();
         let launcher = Arc::new(Launcher {
-            backend: backend(kind, settings)?,
+            backend: backend(&options, settings)?,
             network: (kind != SandboxKind::None).then(|| network_rules(&options)),
             preload: [&toolbox.preload[..], &options.preload].concat(),
             snapshots: !options.no_snapshots,
@@ -88,11 +90,21 @@ impl App {
     }
 }
 
-fn backend(kind: SandboxKind, settings: Settings) -> anyhow::Result<Arc<dyn Backend>> {
-    Ok(match kind {
+fn backend(options: &Options, settings: Settings) -> anyhow::Result<Arc<dyn Backend>> {
+    let tag = options.container_tag.clone();
+    Ok(match options.sandbox_kind() {
+        SandboxKind::Local | SandboxKind::None if tag.is_some() => {
+            bail!("--container-tag names an image, which this --sandbox does not use")
+        }
+        SandboxKind::Docker => Arc::new(takeback_sandbox::Docker::new(settings, tag)?),
         SandboxKind::Local => Arc::new(takeback_sandbox::Local::new(settings)?),
         SandboxKind::None => Arc::new(takeback_sandbox::Unconfined::new(settings)?),
     })
+}
+
+fn variables(options: &Options) -> anyhow::Result<BTreeMap<String, String>> {
+    let file = options.variables_file.as_deref().map(takeback_sandbox::read_variables);
+    Ok(file.transpose()?.into_iter().flatten().chain(options.variables.clone()).collect())
 }
 
 fn network_rules(options: &Options) -> Arc<Rules> {

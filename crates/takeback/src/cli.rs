@@ -27,6 +27,12 @@ enum Command {
     /// Use takeback as a Jupyter kernel.
     #[command(subcommand)]
     Kernel(crate::jupyter::Command),
+    /// Show what works on this machine, and the fix for what does not.
+    Doctor(Box<Options>),
+    /// Build the image for `--sandbox docker`.
+    Build(crate::images::BuildOptions),
+    /// Remove the containers, images and folders that ended servers have left.
+    Cleanup,
 }
 
 pub(crate) fn run() -> anyhow::Result<ExitCode> {
@@ -41,6 +47,9 @@ pub(crate) fn run() -> anyhow::Result<ExitCode> {
     };
     match command {
         Command::Kernel(command) => on_one_thread(crate::jupyter::run(command))?,
+        Command::Doctor(options) => return on_one_thread(crate::doctor::run(*options)),
+        Command::Build(options) => crate::images::build(options)?,
+        Command::Cleanup => crate::images::clean_up()?,
         Command::Mcp(options) => on_one_thread(mcp::serve_stdio(*options))?,
     }
     Ok(ExitCode::SUCCESS)

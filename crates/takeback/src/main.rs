@@ -2,7 +2,9 @@
 
 mod app;
 mod cli;
+mod doctor;
 mod host_files;
+mod images;
 mod jupyter;
 mod logging;
 mod mcp;
@@ -18,7 +20,9 @@ fn main() -> ExitCode {
         Some("enter-sandbox") => takeback_sandbox::enter(),
         Some("supervisor") => {
             return report(
-                takeback_supervisor::run().map(|()| ExitCode::SUCCESS).map_err(Into::into),
+                takeback_supervisor::run(takeback_sandbox::proxy_listener())
+                    .map(|()| ExitCode::SUCCESS)
+                    .map_err(Into::into),
             );
         }
         _ => {}

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
+use takeback_sandbox::Bind;
 use takeback_sandbox::network::{Allowed, Mode};
 
 #[derive(Args, Clone)]
@@ -66,6 +67,18 @@ pub(crate) struct Options {
     /// Give cells the credentials in the host's package index address.
     #[arg(long, help_heading = "Sandbox")]
     pub index_credentials: bool,
+    /// The image that cells run in. It implies `--sandbox docker`. Default: takeback.
+    #[arg(long, value_name = "IMAGE", help_heading = "Sandbox")]
+    pub container_tag: Option<String>,
+    /// Set a variable for cells.
+    #[arg(long = "container-env-var", value_name = "KEY=VALUE", help_heading = "Sandbox", value_parser = takeback_sandbox::parse_variable)]
+    pub variables: Vec<(String, String)>,
+    /// Set the variables in a .env file for cells.
+    #[arg(long = "container-env-file", value_name = "FILE", help_heading = "Sandbox")]
+    pub variables_file: Option<PathBuf>,
+    /// Show cells a host file or folder. A relative GUEST lies in /app.
+    #[arg(long = "container-bind", value_name = "HOST:GUEST[:ro]", help_heading = "Sandbox")]
+    pub binds: Vec<Bind>,
 
     #[command(flatten)]
     pub notebook: crate::tools::notebook::Flags,
@@ -81,7 +94,15 @@ pub(crate) enum Toolset {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum SandboxKind {
     Local,
+    Docker,
     None,
+}
+
+impl Options {
+    pub(crate) fn sandbox_kind(&self) -> SandboxKind {
+        let implied = self.container_tag.as_ref().map(|_| SandboxKind::Docker);
+        self.sandbox.or(implied).unwrap_or(SandboxKind::Local)
+    }
 }
 
 /// Reads a size such as `512M`, `4G` or `1.5GiB`. The units are powers of 1024.

@@ -16,7 +16,7 @@ mod sockets;
 use std::convert::Infallible;
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, TcpListener};
-use std::os::fd::IntoRawFd;
+use std::os::fd::{FromRawFd, IntoRawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -40,6 +40,16 @@ pub fn enter() -> ! {
     };
     announce(&status);
     std::process::exit(i32::from(!matches!(status, Status::Ready)))
+}
+
+/// In the supervisor: the port that [`enter`] opened for the proxy, if it did. Call it only once.
+pub fn proxy_listener() -> Option<TcpListener> {
+    let descriptor = std::env::var(PROXY_LISTENER).ok()?.parse().ok()?;
+    // SAFETY: an inherited descriptor has no safe handle. Only `start` sets the variable, to a
+    // listener that it leaves open for this process, and nothing else here takes it.
+    let listener = unsafe { TcpListener::from_raw_fd(descriptor) };
+    rustix::io::fcntl_setfd(&listener, rustix::io::FdFlags::CLOEXEC).ok()?;
+    Some(listener)
 }
 
 fn run() -> anyhow::Result<()> {

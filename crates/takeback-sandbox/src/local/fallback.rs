@@ -1,8 +1,8 @@
 //! The sandbox for machines that refuse user namespaces: what it may touch, and what it lacks.
 
-use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
+use std::{fmt, fs};
 
 use anyhow::{Context, ensure};
 
@@ -22,11 +22,11 @@ const LANDLOCK_SIGNALS: u32 = 6;
 
 /// Why the local sandbox runs on Landlock and seccomp alone.
 #[derive(Clone, Debug)]
-pub struct Fallback {
+pub(super) struct Fallback {
     /// How the machine refused.
-    pub reason: String,
+    reason: String,
     /// How to get the full sandbox.
-    pub fix: String,
+    fix: String,
     landlock: u32,
 }
 
@@ -44,7 +44,7 @@ impl Fallback {
     }
 
     /// What is weaker than in the full sandbox, on this kernel.
-    pub fn weaknesses(&self) -> Vec<&'static str> {
+    fn weaknesses(&self) -> Vec<&'static str> {
         let before = |version| self.landlock < version;
         [
             (true, "cells see the names and command lines of the host's processes"),
@@ -62,6 +62,19 @@ impl Fallback {
         .into_iter()
         .filter_map(|(applies, weakness)| applies.then_some(weakness))
         .collect()
+    }
+}
+
+impl fmt::Display for Fallback {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            formatter,
+            "This machine refuses user namespaces ({}), so the sandbox is a weaker one, of \
+             Landlock and seccomp:\n- {}\n{}",
+            self.reason,
+            self.weaknesses().join("\n- "),
+            self.fix
+        )
     }
 }
 

@@ -11,7 +11,7 @@ use std::sync::OnceLock;
 
 use futures::future::BoxFuture;
 
-pub use self::fallback::Fallback;
+use self::fallback::Fallback;
 use self::host::Host;
 pub use self::unconfined::Unconfined;
 use self::view::System;
@@ -45,8 +45,7 @@ impl Local {
         Ok(Self { host: Host::new(settings)?, view: OnceLock::new(), fallback: OnceLock::new() })
     }
 
-    /// After a launch: why this machine's sandboxes are weaker than they could be, if they are.
-    pub fn fallback(&self) -> Option<&Fallback> {
+    fn fallback(&self) -> Option<&Fallback> {
         self.fallback.get()?.as_ref()
     }
 
@@ -57,25 +56,15 @@ impl Local {
                 Err(error)
                     if error.is::<Refused>() && !matches!(self.fallback.get(), Some(None)) =>
                 {
-                    self.fall_back(Fallback::new(error.to_string(), &self.host.program)?);
+                    let fallback = Fallback::new(error.to_string(), &self.host.program)?;
+                    if self.fallback.set(Some(fallback.clone())).is_ok() {
+                        tracing::warn!("{fallback}");
+                    }
                 }
                 result => return result.inspect(|_| drop(self.fallback.set(None))),
             }
         }
         self.under_landlock(environment, &request).await
-    }
-
-    fn fall_back(&self, fallback: Fallback) {
-        let warning = format!(
-            "This machine refuses user namespaces ({}), so the sandbox is a weaker one, of \
-             Landlock and seccomp:\n- {}\n{}",
-            fallback.reason,
-            fallback.weaknesses().join("\n- "),
-            fallback.fix
-        );
-        if self.fallback.set(Some(fallback)).is_ok() {
-            tracing::warn!("{warning}");
-        }
     }
 
     async fn in_namespaces(
@@ -157,5 +146,9 @@ impl Local {
 impl Backend for Local {
     fn launch(&self, request: Request) -> BoxFuture<'_, anyhow::Result<Launched>> {
         Box::pin(self.start(request))
+    }
+
+    fn caveat(&self) -> Option<String> {
+        self.fallback().map(Fallback::to_string)
     }
 }

@@ -32,4 +32,8 @@ impl Backend for Unconfined {
             self.host.launch_in_place(environment, folders, walls).await
         })
     }
+
+    fn caveat(&self) -> Option<String> {
+        Some("none: cells have all of your own access to files and the network".into())
+    }
 }

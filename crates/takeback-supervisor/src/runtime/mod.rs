@@ -30,7 +30,9 @@ use crate::stdio::{self, Reader, Writer};
 use crate::wire::{Channel, Link, Refusal, Request, Side};
 
 /// Serves standard input and output, and ends every process in the sandbox when they close.
-pub fn run() -> io::Result<()> {
+///
+/// `proxy` is a port that was opened for the proxy beforehand, where cells may reach no other.
+pub fn run(proxy: Option<std::net::TcpListener>) -> io::Result<()> {
     // Cells run as the same user, and must not reach our descriptors or memory through /proc.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
@@ -40,7 +42,7 @@ pub fn run() -> io::Result<()> {
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = LocalSet::new().block_on(&runtime, async {
-        let supervisor = Rc::new(Supervisor::new()?);
+        let supervisor = Rc::new(Supervisor::new(proxy)?);
         let mut terminate = signal(SignalKind::terminate())?;
         // In a terminal, Ctrl-C is the server's to handle.
         let _interrupt = signal(SignalKind::interrupt())?;
@@ -67,8 +69,12 @@ struct Supervisor {
 }
 
 impl Supervisor {
-    fn new() -> io::Result<Self> {
-        Ok(Self { processes: Processes::start()?, uplink: Rc::default(), sandbox: OnceCell::new() })
+    fn new(proxy: Option<std::net::TcpListener>) -> io::Result<Self> {
+        Ok(Self {
+            processes: Processes::start()?,
+            uplink: Rc::new(Uplink::new(proxy)),
+            sandbox: OnceCell::new(),
+        })
     }
 
     /// Serves one connection from a server, until it closes.

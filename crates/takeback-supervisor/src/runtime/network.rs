@@ -14,18 +14,29 @@ use tokio::task::spawn_local;
 
 use crate::wire::{Link, MOST_STREAMS};
 
-/// The servers that are connected. The newest one carries the traffic.
-#[derive(Default)]
-pub(super) struct Uplink(RefCell<Vec<Link>>);
+pub(super) struct Uplink {
+    /// The servers that are connected. The newest one carries the traffic.
+    links: RefCell<Vec<Link>>,
+    given: RefCell<Option<std::net::TcpListener>>,
+}
 
 impl Uplink {
+    pub(super) fn new(given: Option<std::net::TcpListener>) -> Self {
+        Self { links: RefCell::default(), given: given.into() }
+    }
+
     pub(super) fn add(&self, link: Link) {
-        self.0.borrow_mut().push(link);
+        self.links.borrow_mut().push(link);
     }
 
     /// Starts listening, and returns the variables that point programs here.
     pub(super) async fn listen(self: &Rc<Self>) -> io::Result<BTreeMap<String, String>> {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+        let listener = match self.given.take() {
+            Some(given) => {
+                given.set_nonblocking(true).and_then(|()| TcpListener::from_std(given))?
+            }
+            None => TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?,
+        };
         let url = format!("http://{}", listener.local_addr()?);
         spawn_local(self.clone().accept(listener));
         let local = "localhost,127.0.0.1,::1";
@@ -33,7 +44,12 @@ impl Uplink {
         let both_cases = |(name, value): (&str, &str)| {
             [name.to_owned(), name.to_uppercase()].map(|name| (name, value.to_owned()))
         };
-        Ok(variables.into_iter().flat_map(both_cases).collect())
+        // pip's own variable overrides `no_proxy`, so that a mirror on the host's loopback works.
+        Ok(variables
+            .into_iter()
+            .flat_map(both_cases)
+            .chain([("PIP_PROXY".into(), url.clone())])
+            .collect())
     }
 
     async fn accept(self: Rc<Self>, listener: TcpListener) {
@@ -62,7 +78,7 @@ impl Uplink {
     }
 
     fn newest(&self) -> Option<Link> {
-        let mut links = self.0.borrow_mut();
+        let mut links = self.links.borrow_mut();
         links.retain(|link| !link.is_closed());
         links.last().cloned()
     }
