@@ -181,6 +181,20 @@ def test_a_cancelled_call_interrupts_its_cell_and_a_persons_cell_is_left_alone(l
     assert add(other, "'queued' in dir()")["output_text"] == "False"
 
 
+def test_a_rename_is_followed_and_a_restart_is_told(lab, join):
+    agent = join("untitled.ipynb", "takeback")
+    add(agent, "n = 1")
+    agent.ok("save_notebook")
+    (session,) = lab.api("sessions")
+    lab.api("contents/untitled.ipynb", "PATCH", {"path": "named.ipynb"})
+    lab.api(f"sessions/{session['id']}", "PATCH", {"path": "named.ipynb"})
+    eventually(lambda: "named.ipynb" in agent.ok("ping").json["message"])
+    reply = add(agent, "n")
+    assert (reply["output_text"], "notes" in reply) == ("1", False)
+    lab.api(f"kernels/{session['kernel']['id']}/restart", "POST", {})
+    assert "variables are gone" in add_failing(agent, "n")["notes"][0]
+
+
 def test_each_failure_to_join_names_its_cause(lab, launch, tmp_path):
     def why(url, token=TOKEN, name="absent.ipynb"):
         flags = ("--jupyter-url", url, "--notebook", name)

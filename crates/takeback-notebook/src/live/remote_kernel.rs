@@ -23,6 +23,8 @@ pub struct RemoteKernel {
     server: Server,
     path: String,
     channels: Option<Channels>,
+    /// The id in the messages of the kernel last used, which is new after each of its restarts.
+    incarnation: Option<Value>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -32,6 +34,8 @@ pub struct KernelInfo {
     /// What it says it is, such as `ipython`.
     pub implementation: String,
     pub language_info: Value,
+    /// Someone else has restarted or replaced it since it was last used.
+    pub is_replaced: bool,
 }
 
 pub struct Execution<'a> {
@@ -63,7 +67,12 @@ pub enum Ending {
 
 impl RemoteKernel {
     pub fn new(server: Server, path: &str) -> Self {
-        Self { server, path: path.into(), channels: None }
+        Self { server, path: path.into(), channels: None, incarnation: None }
+    }
+
+    /// Keeps up with a notebook that has been renamed.
+    pub fn follow(&mut self, path: &str) {
+        self.path = path.into();
     }
 
     /// The name and kernel spec of the notebook's kernel or, if none is running, of `wanted`.
@@ -81,25 +90,36 @@ impl RemoteKernel {
     /// withdrawn, and an interrupt would hit that cell.
     pub async fn ready(&mut self, spec: Option<&str>, patience: Duration) -> Result<KernelInfo> {
         let (id, name) = self.find_or_start(spec).await?;
-        let is_known = self.channels.as_ref().is_some_and(|channels| channels.kernel_id == id);
-        let patience = if is_known { patience } else { patience.max(PATIENCE) };
-        let answer =
-            timeout(patience, self.ask_kernel(&id, "kernel_info_request", json!({}))).await;
-        let info = answer.map_err(|_| Error::KernelBusy(patience.as_secs()))??;
-        let implementation = info["implementation"].as_str().unwrap_or_default().into();
-        Ok(KernelInfo { name, implementation, language_info: info["language_info"].clone() })
+        let patience = if self.incarnation.is_some() { patience } else { patience.max(PATIENCE) };
+        let asking = self.ask_kernel(&id, "kernel_info_request", json!({}));
+        let Ok(reply) = timeout(patience, asking).await else {
+            // The silence may be that of a dead connection.
+            self.channels = None;
+            return Err(Error::KernelBusy(patience.as_secs()));
+        };
+        let reply = reply?;
+        let (info, incarnation) = (&reply["content"], &reply["header"]["session"]);
+        Ok(KernelInfo {
+            name,
+            implementation: info["implementation"].as_str().unwrap_or_default().into(),
+            language_info: info["language_info"].clone(),
+            is_replaced: self
+                .incarnation
+                .replace(incarnation.clone())
+                .is_some_and(|last| last != *incarnation),
+        })
     }
 
     /// Sends a request that is safe to repeat to the kernel that is [`Self::ready`].
     pub async fn ask(&mut self, message_type: &str, content: Value) -> Result<Value> {
         let id = self.kernel_id()?;
         let answer = timeout(PATIENCE, self.ask_kernel(&id, message_type, content)).await;
-        answer.map_err(|_| Error::KernelBusy(PATIENCE.as_secs()))?
+        Ok(answer.map_err(|_| Error::KernelBusy(PATIENCE.as_secs()))??["content"].take())
     }
 
     /// Restarts the notebook's kernel, if it has one.
     pub async fn restart(&mut self) -> Result<()> {
-        self.channels = None;
+        (self.channels, self.incarnation) = (None, None);
         match self.find().await? {
             Some((id, _)) => self.command(&id, "restart").await,
             None => Ok(()),
@@ -150,7 +170,7 @@ impl RemoteKernel {
             }
         };
         if ending == Ending::KernelDied {
-            self.channels = None;
+            (self.channels, self.incarnation) = (None, None);
         }
         Ok(Ran { ending, reconnected })
     }
@@ -172,9 +192,9 @@ impl RemoteKernel {
             reason = loop {
                 tokio::select! {
                     biased;
-                    Some(mut message) = inbox.recv() => {
+                    Some(message) = inbox.recv() => {
                         if message["channel"] == "shell" && message["parent_header"]["msg_id"] == *request {
-                            return Ok(message["content"].take());
+                            return Ok(message);
                         } else if is_death(&message) {
                             break "the kernel keeps dying".into();
                         }

@@ -99,6 +99,9 @@ impl Room {
         if let Some(mut link) = self.link.take()
             && link.synchronize(Duration::from_secs(10)).await.is_ok()
         {
+            if let Some(renamed) = link.shared.path() {
+                self.path = renamed;
+            }
             return Ok(self.link.insert(link));
         }
         let link = Link::join(&self.server, &self.path).await?;

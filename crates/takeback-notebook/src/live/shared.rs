@@ -75,6 +75,11 @@ impl Shared {
         }
     }
 
+    /// The server changes this when the notebook is renamed.
+    pub(super) fn path(&self) -> Option<String> {
+        field(&self.document.transact(), &self.state, "path").as_str().map(Into::into)
+    }
+
     pub(super) fn state(&self) -> StateVector {
         self.document.transact().state_vector()
     }

@@ -97,6 +97,7 @@ pub(super) async fn get_image_output(
 /// The `notebook_info`, and what the agent should know about the kernel.
 pub(super) async fn describe(open: &mut Open) -> anyhow::Result<(Value, Vec<String>)> {
     let info = open.document.info().await?;
+    open.runner.follow(open.document.path());
     let (kernel_name, notes) = open.runner.describe(&info.metadata).await?;
     let path = open.document.path();
     let described = json!({

@@ -208,6 +208,7 @@ impl<'a> Work<'a> {
 
     async fn prepare(&mut self) -> anyhow::Result<()> {
         let metadata = self.open.document.info().await?.metadata;
+        self.open.runner.follow(self.open.document.path());
         let language_info =
             self.open.runner.prepare(&self.context, &metadata, &mut self.notes).await?;
         if language_info.is_object() && language_info != metadata["language_info"] {

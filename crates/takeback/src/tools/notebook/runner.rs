@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context as _, ensure};
 use serde_json::{Value, json};
 use takeback_notebook::Event;
-use takeback_notebook::live::{Ending, Execution, RemoteKernel};
+use takeback_notebook::live::{Ending, Execution, KernelInfo, RemoteKernel};
 use takeback_sandbox::Report;
 use takeback_session::Session;
 use takeback_session::wire::{Cell, OnError};
@@ -23,6 +23,8 @@ pub(super) struct Remote {
     kernel: RemoteKernel,
     spec: Option<String>,
     is_takeback: bool,
+    /// It was found free, and nothing has been sent to it since.
+    is_ready: bool,
 }
 
 /// What one tool call brings to its cells.
@@ -36,7 +38,14 @@ pub(super) struct Context {
 
 impl Runner {
     pub(super) fn remote(kernel: RemoteKernel) -> Self {
-        Self::Remote(Box::new(Remote { kernel, spec: None, is_takeback: false }))
+        Self::Remote(Box::new(Remote { kernel, spec: None, is_takeback: false, is_ready: false }))
+    }
+
+    /// Keeps to the same kernel when a person renames the notebook.
+    pub(super) fn follow(&mut self, path: &str) {
+        if let Self::Remote(remote) = self {
+            remote.kernel.follow(path);
+        }
     }
 
     /// The kernel's name, and a note if it is not ours. This starts no kernel.
@@ -76,10 +85,7 @@ impl Runner {
             "Files cannot be taken back on a Jupyter server. Nothing was run: use on_error=\"rollback\"."
         );
         remote.spec = spec_name(metadata).map(Into::into);
-        let info = context
-            .unless_cancelled(remote.kernel.ready(remote.spec.as_deref(), context.timeout))
-            .await??;
-        remote.is_takeback = info.implementation == IMPLEMENTATION;
+        let info = remote.ready(context, notes).await?;
         if !remote.is_takeback {
             let note = foreign_kernel(&info.name);
             ensure!(
@@ -104,6 +110,7 @@ impl Runner {
                     .with_context(|| format!("The kernel did not go back: {}", reply["evalue"]))?)
             }
             Self::Remote(remote) => {
+                remote.is_ready = false;
                 remote.kernel.restart().await?;
                 Ok(Rewound { index: checkpoints::last_at_top(keys), notes: Vec::new() })
             }
@@ -135,6 +142,21 @@ impl Runner {
 }
 
 impl Remote {
+    async fn ready(
+        &mut self,
+        context: &Context,
+        notes: &mut Vec<String>,
+    ) -> anyhow::Result<KernelInfo> {
+        let info = context
+            .unless_cancelled(self.kernel.ready(self.spec.as_deref(), context.timeout))
+            .await??;
+        if info.is_replaced {
+            notes.push("The kernel was restarted or changed since your last cell, so earlier variables are gone.".into());
+        }
+        (self.is_takeback, self.is_ready) = (info.implementation == IMPLEMENTATION, true);
+        Ok(info)
+    }
+
     async fn run(
         &mut self,
         context: &Context,
@@ -144,15 +166,12 @@ impl Remote {
         mut record: impl FnMut(Event),
     ) -> anyhow::Result<Option<String>> {
         // The person may have started a cell, or changed kernels, since the last one of this call.
-        let info = context
-            .unless_cancelled(self.kernel.ready(self.spec.as_deref(), context.timeout))
-            .await??;
+        if !self.is_ready {
+            self.ready(context, notes).await?;
+        }
+        self.is_ready = false;
         let extras = Extras { rollback: context.on_error == OnError::Rollback, step: Some(step) };
-        let metadata = if info.implementation == IMPLEMENTATION {
-            json!({IMPLEMENTATION: extras})
-        } else {
-            json!({})
-        };
+        let metadata = if self.is_takeback { json!({IMPLEMENTATION: extras}) } else { json!({}) };
         let mut raised = None;
         let watch = |event: Event| {
             match &event {
