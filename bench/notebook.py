@@ -43,7 +43,7 @@ def main() -> None:
         start_lab(Path(folder), python=str(programs / "python")) as lab,
     ):
         table(
-            "Adding and running `1 + 1` (medians)",
+            "Adding and running `111 * 111` (medians)",
             ["Cells before", PEER, "takeback, file", "Faster", "takeback, JupyterLab", "Faster"],
             (_speed(lab, programs, size) for size in SIZES),
         )
@@ -57,8 +57,8 @@ def main() -> None:
 def _speed(lab: Lab, programs: Path, size: int) -> list[object]:
     def timed(append: Append, runs: int) -> float:
         def once() -> None:
-            reply = append("1 + 1", 60).result()
-            assert not reply.is_error and "2" in reply.text, reply
+            reply = append("111 * 111", 60).result()
+            assert not reply.is_error and "12321" in reply.text, reply
 
         once()
         return median(once, runs)
@@ -91,12 +91,12 @@ def _fault(append: Append, code: str) -> str:
     start = time.perf_counter()
     reply = attempt(f"keep = 0\n{code}", TIMEOUT)
     took = duration(time.perf_counter() - start)
-    answer = f"{'error' if reply.is_error else 'success'} in {took}" if reply else "no reply"
+    answer = f"{'error' if reply.is_error else 'no error flag'} in {took}" if reply else "no reply"
     after = attempt("print(f'keep is {keep}')", 15)
-    text = after.text if after else ""
+    text = after.text + after.notes if after else ""
     signs = {"keep is 41": "41", "keep is 0": "0", "NameError": "lost"}
     found = (value for sign, value in signs.items() if sign in text)
-    return f"{answer}; then {next(found, 'the next cell does not run')}"
+    return f"{answer}; then {next(found, 'no answer from the next cell')}"
 
 
 @contextmanager
