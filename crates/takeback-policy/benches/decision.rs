@@ -33,7 +33,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let arguments: Arguments =
         serde_json::from_value(json!({"code": code, "timeout": 120, "on_error": "keep"}))?;
     let median = |tool| {
-        let call = Call { grant: "grant", session: "default", tool, arguments: &arguments };
+        let call = Call::local(tool, &arguments);
         let time = |_| {
             let started = Instant::now();
             assert!(matches!(gate.admit(&call, None), Verdict::Allow(_)));

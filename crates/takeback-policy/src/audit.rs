@@ -8,6 +8,7 @@ use std::time::{Instant, SystemTime};
 
 use serde::Serialize;
 
+use crate::exposure::is_replaced;
 use crate::{Arguments, Call};
 
 /// How a call ended.
@@ -21,6 +22,7 @@ pub enum Outcome {
 }
 
 /// Leave to run one call. Dropped unfinished, it logs the call as cancelled.
+#[derive(Default)]
 #[must_use]
 pub struct Ticket(Option<(Arc<AuditLog>, Entry, Instant)>);
 
@@ -76,22 +78,26 @@ pub(crate) enum Decision {
 pub(crate) struct AuditLog {
     path: PathBuf,
     with_arguments: bool,
+    is_exposed: bool,
     writer: Mutex<Writer>,
 }
 
 impl AuditLog {
-    pub(crate) fn open(path: &Path, with_arguments: bool) -> io::Result<Self> {
+    pub(crate) fn open(path: &Path, with_arguments: bool, is_exposed: bool) -> io::Result<Self> {
         if let Some(folder) = path.parent() {
             std::fs::create_dir_all(folder)?;
         }
         let writer = Mutex::new(Writer { file: open(path)?, unwritten: Vec::new() });
-        Ok(Self { path: path.into(), with_arguments, writer })
+        Ok(Self { path: path.into(), with_arguments, is_exposed, writer })
     }
 
     /// Finds out, before a call runs, whether its line will have somewhere to go.
     pub(crate) fn check(&self) -> io::Result<()> {
         let mut writer = self.lock();
         if is_replaced(&writer.file, &self.path) {
+            if self.is_exposed {
+                return Err(io::Error::other("it was moved, and cells could change a new one"));
+            }
             writer.file = open(&self.path)?;
         }
         writer.flush()?;
@@ -153,19 +159,6 @@ fn open(path: &Path) -> io::Result<File> {
     #[cfg(unix)]
     std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
     options.create(true).append(true).open(path)
-}
-
-/// Whether the log was rotated or removed.
-#[cfg(unix)]
-fn is_replaced(file: &File, path: &Path) -> bool {
-    use std::os::unix::fs::MetadataExt;
-    let identity = |metadata: std::fs::Metadata| (metadata.dev(), metadata.ino());
-    path.metadata().map(identity).ok() != file.metadata().map(identity).ok()
-}
-
-#[cfg(not(unix))]
-fn is_replaced(_: &File, path: &Path) -> bool {
-    !path.exists()
 }
 
 /// Claims disk space past the end of the file, without writing any. A device cannot do that, but

@@ -10,8 +10,9 @@ pub type Arguments = Map<String, Value>;
 pub struct Call<'a> {
     /// The bearer token's name, or one fixed name for a server's only client.
     pub grant: &'a str,
-    /// The session whose counters the call uses. For a branch, that is the session it came from.
     pub session: &'a str,
+    /// The session whose counters the call uses. For a branch, that is the session it came from.
+    pub root_session: &'a str,
     pub tool: &'a str,
     /// With omitted arguments filled in, where their defaults are known.
     pub arguments: &'a Arguments,
@@ -25,6 +26,23 @@ pub struct Denial {
     pub message: String,
     /// For a limit, the seconds until the same call would fit.
     pub wait: Option<u64>,
+}
+
+impl<'a> Call<'a> {
+    /// The grant of a server's only client.
+    pub const LOCAL_GRANT: &'static str = "local";
+
+    /// A call by a server's only client, in its default session. The names are the same after a
+    /// restart, which therefore refunds nothing.
+    pub fn local(tool: &'a str, arguments: &'a Arguments) -> Self {
+        Self {
+            grant: Self::LOCAL_GRANT,
+            session: "default",
+            root_session: "default",
+            tool,
+            arguments,
+        }
+    }
 }
 
 impl Denial {

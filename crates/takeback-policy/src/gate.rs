@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
 use crate::audit::{AuditLog, Decision};
+use crate::exposure::is_exposed;
 use crate::store::Settled;
 use crate::watch::Watched;
 use crate::{Approval, Call, Denial, LoadError, Outcome, Policy, Store, StoreError, Ticket};
@@ -19,13 +20,22 @@ pub struct Settings<'a> {
     pub state_dir: Option<&'a Path>,
     pub audit_log: Option<&'a Path>,
     pub audit_arguments: bool,
+    /// Resolved folders that cells can write to. Our files there may be edited, but not replaced.
+    pub shared_folders: &'a [PathBuf],
     pub clock: Clock,
 }
 
 impl Default for Settings<'_> {
     fn default() -> Self {
         let clock = Arc::new(SystemTime::now);
-        Self { policy: None, state_dir: None, audit_log: None, audit_arguments: false, clock }
+        Self {
+            policy: None,
+            state_dir: None,
+            audit_log: None,
+            audit_arguments: false,
+            shared_folders: &[],
+            clock,
+        }
     }
 }
 
@@ -37,6 +47,8 @@ pub enum OpenError {
     Store(#[from] StoreError),
     #[error("cannot open the audit log {0}: {1}")]
     AuditLog(PathBuf, io::Error),
+    #[error("cannot protect {0}: {1}; give the path that it leads to")]
+    Exposed(PathBuf, io::Error),
 }
 
 #[must_use]
@@ -63,13 +75,18 @@ pub struct Gate {
 
 impl Gate {
     pub fn open(settings: Settings<'_>) -> Result<Self, OpenError> {
+        let exposed = |path: &Path| {
+            let exposed = is_exposed(path, settings.shared_folders);
+            exposed.map_err(|error| OpenError::Exposed(path.into(), error))
+        };
+        settings.state_dir.map(exposed).transpose()?;
         let enforce = |path| -> Result<_, OpenError> {
-            let policy = Mutex::new(Watched::load(path)?);
+            let policy = Mutex::new(Watched::load(path, exposed(path)?)?);
             let store = Mutex::new(settings.state_dir.map_or_else(Store::in_memory, Store::open)?);
             Ok(Enforced { policy, store })
         };
         let audit = |path: &Path| {
-            let log = AuditLog::open(path, settings.audit_arguments);
+            let log = AuditLog::open(path, settings.audit_arguments, exposed(path)?);
             log.map(Arc::new).map_err(|error| OpenError::AuditLog(path.into(), error))
         };
         Ok(Self {

@@ -6,6 +6,7 @@
 mod audit;
 mod call;
 mod condition;
+mod exposure;
 mod gate;
 mod policy;
 mod re2;

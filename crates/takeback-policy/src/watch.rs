@@ -1,10 +1,11 @@
 //! A policy file that is read again when it changes.
 
-use std::fs;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use crate::exposure::is_replaced;
 use crate::read::read_file;
 use crate::{LoadError, Policy};
 
@@ -19,14 +20,18 @@ pub(crate) struct Watched {
     trusted: Option<Stamp>,
     /// A pipe can be read only once.
     is_file: bool,
+    /// Set if cells could write to a file that takes this one's place.
+    only: Option<File>,
 }
 
 impl Watched {
-    pub(crate) fn load(path: &Path) -> Result<Self, LoadError> {
+    pub(crate) fn load(path: &Path, is_exposed: bool) -> Result<Self, LoadError> {
         let content = read_file(path)?;
         let policy = Arc::new(parse(path, &content)?);
         let is_file = path.is_file();
-        Ok(Self { path: path.into(), policy, content: Some(content), trusted: None, is_file })
+        let only = (is_exposed && is_file).then(|| File::open(path)).transpose();
+        let only = only.map_err(|error| LoadError::Unreadable(path.into(), error))?;
+        Ok(Self { path: path.into(), policy, content: Some(content), trusted: None, is_file, only })
     }
 
     pub(crate) fn current(&mut self) -> Arc<Policy> {
@@ -41,7 +46,11 @@ impl Watched {
     }
 
     fn reload(&mut self) -> Result<(), LoadError> {
-        let content = read_file(&self.path);
+        let mut content = read_file(&self.path);
+        if self.only.as_ref().is_some_and(|only| is_replaced(only, &self.path)) {
+            let why = "it was replaced by a file that cells can change; check it, and restart";
+            content = Err(LoadError::Unreadable(self.path.clone(), std::io::Error::other(why)));
+        }
         if content.as_ref().ok() == self.content.as_ref() {
             return Ok(());
         }

@@ -12,12 +12,15 @@ use takeback_session::{Launcher, Pool, Registry};
 
 use crate::host_files::HostFiles;
 use crate::options::{Options, SandboxKind};
+use crate::policy::Guard;
 use crate::tools::Toolbox;
 
 pub(crate) struct App {
     pub options: Options,
     pub toolbox: Toolbox,
     pub host_files: HostFiles,
+    /// None if there is neither a policy nor an audit log.
+    pub guard: Option<Guard>,
     pub launcher: Arc<Launcher>,
     pub workspace: Option<PathBuf>,
     /// The host folders in which a cell can make a symlink.
@@ -37,10 +40,16 @@ pub(crate) struct Surroundings {
 
 impl App {
     /// Quick: Python is not looked at until a sandbox starts.
-    pub(crate) fn new(options: Options, surroundings: Surroundings) -> anyhow::Result<Arc<Self>> {
-        let Surroundings { is_personal, hidden, read_only } = surroundings;
+    pub(crate) fn new(
+        options: Options,
+        mut surroundings: Surroundings,
+    ) -> anyhow::Result<Arc<Self>> {
         let toolbox = Toolbox::new(&options)?;
         let workspace = options.workspace.as_deref().map(open_workspace).transpose()?;
+        let guard = options.policy.open(workspace.as_slice())?;
+        guard.iter().for_each(|guard| guard.warn_of_unknown_names(&toolbox));
+        options.policy.protect(&mut surroundings);
+        let Surroundings { is_personal, hidden, read_only } = surroundings;
         let ours = DataFolder::open()?.path().to_owned();
         let host_files = HostFiles::new(
             &options.allowed_dirs,
@@ -77,7 +86,15 @@ impl App {
                 file_history_bytes: options.file_history.unwrap_or(2 << 30),
             },
         });
-        Ok(Arc::new(Self { options, toolbox, host_files, launcher, workspace, writable_by_cells }))
+        Ok(Arc::new(Self {
+            options,
+            toolbox,
+            host_files,
+            guard,
+            launcher,
+            workspace,
+            writable_by_cells,
+        }))
     }
 
     /// The sessions of one caller.

@@ -7,6 +7,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::mcp;
 use crate::options::Options;
+use crate::policy::{ApprovalsCommand, PolicyCommand};
+use crate::proxy::ProxyCommand;
 
 /// A Python runtime for AI agents in which any cell can be taken back.
 ///
@@ -33,6 +35,13 @@ enum Command {
     Build(crate::images::BuildOptions),
     /// Remove the containers, images and folders that ended servers have left.
     Cleanup,
+    /// Put a policy in front of another MCP server.
+    Proxy(Box<ProxyCommand>),
+    /// Check a policy file.
+    #[command(subcommand)]
+    Policy(PolicyCommand),
+    /// List, approve or deny the calls that wait for a person.
+    Approvals(ApprovalsCommand),
 }
 
 pub(crate) fn run() -> anyhow::Result<ExitCode> {
@@ -51,6 +60,9 @@ pub(crate) fn run() -> anyhow::Result<ExitCode> {
         Command::Build(options) => crate::images::build(options)?,
         Command::Cleanup => crate::images::clean_up()?,
         Command::Mcp(options) => on_one_thread(mcp::serve_stdio(*options))?,
+        Command::Proxy(command) => return on_one_thread(command.run()),
+        Command::Policy(command) => return command.run(),
+        Command::Approvals(command) => return command.run(),
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -9,6 +9,8 @@ mod jupyter;
 mod logging;
 mod mcp;
 mod options;
+mod policy;
+mod proxy;
 mod tools;
 
 use std::process::ExitCode;

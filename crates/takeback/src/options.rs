@@ -6,6 +6,8 @@ use clap::{Args, ValueEnum};
 use takeback_sandbox::Bind;
 use takeback_sandbox::network::{Allowed, Mode};
 
+use crate::policy::PolicyOptions;
+
 #[derive(Args, Clone)]
 pub(crate) struct Options {
     /// Which tools to offer, as a comma list. `core` is always on.
@@ -61,7 +63,7 @@ pub(crate) struct Options {
     /// Let cells reach a domain, *.domain, address or CIDR range, with an optional :port. The package index is always allowed.
     #[arg(long = "allowed-domain", value_name = "D", help_heading = "Sandbox")]
     pub allowed_domains: Vec<Allowed>,
-    /// `none` or `open`, in place of the allow-list.
+    /// `none` for no network, or `open` for every public address. Default: `list`, the allow-list.
     #[arg(long, value_name = "MODE", help_heading = "Sandbox")]
     pub network: Option<Mode>,
     /// Give cells the credentials in the host's package index address.
@@ -82,6 +84,9 @@ pub(crate) struct Options {
 
     #[command(flatten)]
     pub notebook: crate::tools::notebook::Flags,
+
+    #[command(flatten)]
+    pub policy: PolicyOptions,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -81,7 +81,7 @@ fn owner(scope: Scope, call: &Call<'_>) -> String {
     match scope {
         Scope::Global => EVERYONE.to_owned(),
         Scope::Grant => json!([call.grant]).to_string(),
-        Scope::Session => json!([call.grant, call.session]).to_string(),
+        Scope::Session => json!([call.grant, call.root_session]).to_string(),
     }
 }
 

@@ -11,7 +11,7 @@ fn each_call_gets_a_line_without_its_arguments() {
     rig.call("t", json!({"secret": 1}));
     rig.call("two\nlines", json!({}));
     let arguments = &Default::default();
-    drop(rig.gate.admit(&Call { grant: "ada", session: "default", tool: "t", arguments }, None));
+    drop(rig.gate.admit(&Call { grant: "ada", ..Call::local("t", arguments) }, None));
 
     let line = |tool, decision, rule: Option<&str>, outcome| {
         json!({"version": 1, "time": "2024-10-04T00:00:00.000Z", "grant": "ada", "session": "default",

@@ -43,8 +43,8 @@ impl Rig {
             policy: Some(&self.path("policy")),
             state_dir: Some(&self.path("state")),
             audit_log: Some(&self.path("audit")),
-            audit_arguments: false,
             clock: Arc::new(move || *now.lock().unwrap()),
+            ..Settings::default()
         })
         .unwrap()
     }
@@ -82,7 +82,13 @@ fn decide(
     arguments: &Value,
     answer: Option<&Answer>,
 ) -> String {
-    let call = Call { grant, session, tool, arguments: arguments.as_object().unwrap() };
+    let call = Call {
+        grant,
+        session,
+        root_session: session,
+        tool,
+        arguments: arguments.as_object().unwrap(),
+    };
     match gate.admit(&call, answer) {
         Verdict::Allow(ticket) => {
             ticket.finish(Outcome::Ok);

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::io;
 use std::net::Ipv4Addr;
+use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_local;
 
-use crate::wire::{Link, MOST_STREAMS};
+use crate::wire::{Link, MOST_STREAMS, Settings};
 
 pub(super) struct Uplink {
     /// The servers that are connected. The newest one carries the traffic.
@@ -30,7 +31,10 @@ impl Uplink {
     }
 
     /// Starts listening, and returns the variables that point programs here.
-    pub(super) async fn listen(self: &Rc<Self>) -> io::Result<BTreeMap<String, String>> {
+    pub(super) async fn listen(
+        self: &Rc<Self>,
+        settings: &Settings,
+    ) -> io::Result<BTreeMap<String, String>> {
         let listener = match self.given.take() {
             Some(given) => {
                 given.set_nonblocking(true).and_then(|()| TcpListener::from_std(given))?
@@ -38,6 +42,7 @@ impl Uplink {
             None => TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?,
         };
         let url = format!("http://{}", listener.local_addr()?);
+        let plain_tcp = redirect(settings, listener.local_addr()?.port());
         spawn_local(self.clone().accept(listener));
         let local = "localhost,127.0.0.1,::1";
         let variables = [("http_proxy", &url[..]), ("https_proxy", &url), ("no_proxy", local)];
@@ -49,6 +54,7 @@ impl Uplink {
             .into_iter()
             .flat_map(both_cases)
             .chain([("PIP_PROXY".into(), url.clone())])
+            .chain(plain_tcp.into_iter().flatten())
             .collect())
     }
 
@@ -82,4 +88,23 @@ impl Uplink {
         links.retain(|link| !link.is_closed());
         links.last().cloned()
     }
+}
+
+/// Installs the library that sends plain TCP to the proxy, and returns the variables that load it.
+/// It goes with the sandbox's own packages, where a cell that empties /tmp leaves it alone.
+fn redirect(settings: &Settings, port: u16) -> Option<[(String, String); 2]> {
+    let library = Some(takeback_redirect::SHARED_OBJECT).filter(|library| !library.is_empty())?;
+    let layer = settings.python.parent()?.parent();
+    let temporary = settings.environment.get("TMPDIR").map(Path::new);
+    let path = (layer.into_iter().chain(temporary))
+        .filter_map(|folder| Some(folder.join("takeback-redirect.so").to_str()?.to_owned()))
+        // The loader would split the path at these.
+        .find(|path| !path.contains([' ', ':']) && std::fs::write(path, library).is_ok())?;
+    // Ours goes last, as sanitizers and allocators insist on being first.
+    let preload = match settings.environment.get("LD_PRELOAD") {
+        Some(others) => format!("{others}:{path}"),
+        None => path,
+    };
+    let port_variable = takeback_redirect::PORT_VARIABLE.to_string_lossy().into_owned();
+    Some([("LD_PRELOAD".to_owned(), preload), (port_variable, port.to_string())])
 }

@@ -61,7 +61,7 @@ impl Sandbox {
         let failed = |what: &str, error| Refusal::other(format!("Cannot {what}: {error}"));
         if settings.proxy {
             let variables =
-                uplink.listen().await.map_err(|error| failed("start the proxy", error))?;
+                uplink.listen(&settings).await.map_err(|error| failed("start the proxy", error))?;
             settings.environment.extend(variables);
         }
         let workspace = Workspace::new(&settings.workspace)

@@ -1,5 +1,6 @@
 //! The MCP server: the way of a call from the client to its tool.
 
+mod admission;
 mod progress;
 mod stdio;
 
@@ -12,6 +13,7 @@ use rmcp::model::{
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 use serde_json::Value;
+use takeback_policy::Outcome;
 use takeback_sandbox::Report;
 use takeback_session::Registry;
 
@@ -28,6 +30,8 @@ const INSTRUCTIONS: &str = "Stateful IPython in a sandbox, with files in /app. T
 #[derive(Clone)]
 pub(crate) struct Server {
     pub app: Arc<App>,
+    /// Who the caller is to the policy.
+    pub grant: String,
     pub sessions: Arc<Registry>,
 }
 
@@ -43,33 +47,46 @@ impl ServerHandler for Server {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        Ok(ListToolsResult::with_all_items(
-            self.app.toolbox.tools().map(|tool| tool.definition.clone()).collect(),
-        ))
+        let policy = self.app.guard.as_ref().and_then(|guard| guard.gate.policy());
+        let is_shown =
+            |tool: &&Tool| policy.as_ref().is_none_or(|policy| !policy.hides(tool.name()));
+        let shown = self.app.toolbox.tools().filter(is_shown);
+        Ok(ListToolsResult::with_all_items(shown.map(|tool| tool.definition.clone()).collect()))
     }
 
     async fn call_tool(
         &self,
-        request: CallToolRequestParams,
+        mut request: CallToolRequestParams,
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
-        let tool = self
-            .app
-            .toolbox
-            .find(&request.name)
-            .map_err(|message| ErrorData::invalid_params(message, None))?;
-        let mut arguments = request.arguments.unwrap_or_default();
+        let mut arguments = request.arguments.take().unwrap_or_default();
         // Models often send null for an argument that they mean to leave out.
         arguments.retain(|_, value| !value.is_null());
         let progress = Progress::new(&context);
-        let reply = tokio::select! {
+        let answer = async {
+            let ticket = match self.admit(&request, &arguments, &context).await {
+                Ok(ticket) => ticket,
+                Err(answer) => return Ok(answer),
+            };
+            let tool = match self.app.toolbox.find(&request.name) {
+                Ok(tool) => tool,
+                Err(message) => {
+                    ticket.finish(Outcome::NotRun);
+                    return Err(ErrorData::invalid_params(message, None));
+                }
+            };
+            let reply = self.run(tool, arguments, progress.reporter()).await;
+            let Reply(result) = reply.unwrap_or_else(|error| tool.reply_to_error(&error));
+            ticket.finish(if result.is_error == Some(true) { Outcome::Error } else { Outcome::Ok });
+            Ok(result.into())
+        };
+        tokio::select! {
             biased;
             // Dropping the call is what stops the cell.
-            () = context.ct.cancelled() => Reply::error("Cancelled."),
-            reply = self.run(tool, arguments, progress.reporter()) => reply.unwrap_or_else(|error| tool.reply_to_error(&error)),
+            () = context.ct.cancelled() => Ok(Reply::error("Cancelled.").0.into()),
+            answer = answer => answer,
             never = progress.send_each_second() => match never {},
-        };
-        Ok(reply.0.into())
+        }
     }
 }
 

@@ -21,7 +21,8 @@ const MOST_MESSAGE_BYTES: usize = 16 << 20;
 
 pub(crate) async fn serve_stdio(options: Options) -> anyhow::Result<()> {
     let app = App::new(options, Surroundings { is_personal: true, ..Surroundings::default() })?;
-    let server = Server { sessions: app.new_registry(), app };
+    let grant = takeback_policy::Call::LOCAL_GRANT.to_owned();
+    let server = Server { grant, sessions: app.new_registry(), app };
     server.sessions.warm_up();
 
     let (reader, writer) = stdio::streams();

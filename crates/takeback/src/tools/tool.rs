@@ -133,6 +133,22 @@ impl Tool {
         &self.definition.name
     }
 
+    /// Each argument's name and schema.
+    pub(crate) fn arguments(&self) -> impl Iterator<Item = (&String, &Value)> {
+        self.definition
+            .input_schema
+            .get("properties")
+            .and_then(Value::as_object)
+            .into_iter()
+            .flatten()
+    }
+
+    pub(crate) fn fill_defaults(&self, arguments: &mut JsonObject) {
+        for (name, schema) in self.arguments().filter(|(_, schema)| !schema["default"].is_null()) {
+            arguments.entry(name).or_insert_with(|| schema["default"].clone());
+        }
+    }
+
     pub(crate) fn takes_turns(&self) -> bool {
         self.session == SessionUse::InTurn
     }
@@ -147,8 +163,7 @@ impl Tool {
 
     /// Checks the arguments, which no longer hold `session`. Nothing runs until the work is awaited.
     pub(crate) fn prepare(&self, call: Call, arguments: JsonObject) -> anyhow::Result<Work> {
-        let known = self.definition.input_schema.get("properties").and_then(Value::as_object);
-        let known: Vec<&String> = known.into_iter().flat_map(JsonObject::keys).collect();
+        let known: Vec<&String> = self.arguments().map(|(name, _)| name).collect();
         if let Some(unknown) = arguments.keys().find(|name| !known.contains(name)) {
             let known = takeback_session::wire::list(&known, ", ");
             return Err(anyhow!(

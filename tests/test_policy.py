@@ -1,0 +1,171 @@
+"""`takeback mcp --policy`."""
+
+import os
+import re
+import signal
+
+import anyio
+import pytest
+from conftest import eventually
+from operators import MODES, NO, YES, Operator, Person, command, is_denied, when
+
+CELL = "execute_ipython_cell"
+
+
+@pytest.fixture
+def operator(tmp_path):
+    return Operator(tmp_path)
+
+
+def test_a_hundred_callers_get_ten_calls_and_a_kill_refunds_none(launch, operator, workspace):
+    operator.use_example("ten-a-minute.json")
+    operator.policy.write_text(operator.policy.read_text().replace("insert_and_execute_cell", CELL))
+    agents = [launch(*operator.flags, mode=mode) for mode in MODES]
+    code = "open('ran', 'a').write('x')"
+    calls = [agent.start(CELL, code=code) for agent in agents * 50]
+    assert sum(is_denied(call.result()) for call in calls) == 90
+    assert is_denied(agents[0].call("undo"))
+    for agent in agents:
+        os.kill(agent.pid, signal.SIGKILL)
+    assert "Try again in" in launch(*operator.flags).error(CELL, code=code)
+    assert (workspace / "ran").read_text() == "x" * 10
+
+
+def test_calls_keep_their_order_through_the_gate(launch, operator):
+    operator.write(all_tools={"rate_limit": {"max": 1000, "window": "day"}})
+    agent = launch(*operator.flags)
+    agent.run("seen = []")
+    for call in [agent.start(CELL, code=f"seen.append({number})") for number in range(30)]:
+        call.result()
+    assert agent.run("seen == list(range(30))") == "True"
+
+
+def test_an_omitted_argument_is_judged_at_its_default(launch, operator):
+    operator.write(tools={CELL: {"deny_if": when("args.timeout", "gt", 60)}})
+    agent = launch(*operator.flags)
+    assert is_denied(agent.call(CELL, code="1"))
+    assert is_denied(agent.call(CELL, code="1", timeout=None))
+    assert "must be a number" in agent.error(CELL, code="1", timeout="5")
+    assert agent.run("1", timeout=60) == "1"
+
+
+def test_a_branch_shares_its_parents_counters_and_undo_refunds_nothing(launch, operator):
+    operator.write(tools={CELL: {"rate_limit": {"max": 2, "window": 3600}}})
+    agent = launch(*operator.flags)
+    assert "ZeroDivisionError" in agent.fail("1 / 0")
+    branch = agent.ok("fork_session").json["session"]
+    agent.run("1", session=branch)
+    agent.ok("undo")
+    for session in ["", "default", branch]:
+        assert is_denied(agent.call(CELL, code="1", session=session))
+    assert agent.run("1", session=agent.ok("new_session").json["session"]) == "1"
+
+
+def test_an_edit_hides_a_tool_and_a_bad_edit_is_logged(launch, operator, capfd):
+    operator.write(tools={"undoo": {}, CELL: {"deny_if": when("args.cod", "eq", 1)}})
+    agent = launch(*operator.flags, mode="legacy")
+    assert "reset" in {tool.name for tool in agent.tools()}
+    operator.write(hide=["reset"])
+    assert "reset" not in {tool.name for tool in agent.tools()}
+    operator.write(hid=[])
+    assert agent.error("reset") == "Policy denied: the tool reset is hidden."
+    log = capfd.readouterr().err
+    for line in ["has no tool undoo", "has no argument cod", 'line 1: unknown key "hid"']:
+        assert line in log
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_person_is_asked_through_the_client(launch, operator, mode):
+    operator.write(tools={CELL: {"approve_if": when("args.code", "contains", "+=")}})
+    person = Person(YES, NO, "cancel")
+    agent = launch(*operator.flags, mode=mode, elicitation_callback=person)
+    agent.run("n = 0")
+    agent.run("n += 1")
+    assert agent.fail("n += 1") == "Policy denied: a person declined this call."
+    dismissed = agent.fail("n += 1")
+    assert person.questions[0].endswith('  code: "n += 1"\n  on_error: "keep"\n  timeout: 120')
+    assert agent.run("n") == "1"
+
+    assert command(*re.search(r"`takeback (.*)`", dismissed)[1].split()).returncode == 0
+    agent.run("n += 1")
+    assert agent.run("n") == "2"
+
+
+def test_cancelling_a_call_withdraws_its_question(launch, operator):
+    operator.write(tools={"reset": {"action": "require_approval"}})
+    events = []
+
+    async def ponder(context, params):
+        events.append("asked")
+        try:
+            await anyio.sleep_forever()
+        finally:
+            events.append("withdrawn")
+
+    agent = launch(*operator.flags, mode="legacy", elicitation_callback=ponder)
+    call = agent.start("reset")
+    eventually(lambda: events)
+    call.cancel()
+    eventually(lambda: events == ["asked", "withdrawn"])
+    assert operator.log("decision") == [("ask",)]
+
+
+def test_approvals_use_the_default_state_folder(launch, operator):
+    operator.write(tools={"reset": {"action": "require_approval"}})
+    agent = launch("--policy", operator.policy)
+    words = re.search(r"`takeback (approvals approve \w+)`", agent.error("reset"))[1].split()
+    assert "approved for one use" in command(*words).stdout
+    assert agent.ok("reset").text == "Session reset."
+
+
+def test_the_audit_log_has_each_call_and_needs_no_policy(launch, operator, workspace):
+    agent = launch("--audit-log", operator.audit, "--audit-arguments")
+    agent.fail("1 / 0")
+    branch = agent.ok("fork_session").json["session"]
+    call = agent.start(CELL, code="open('started', 'w')\nwhile True: pass", session=branch)
+    eventually((workspace / "started").exists)
+    call.cancel()
+    eventually(lambda: len(operator.log()) == 3)
+    assert operator.log("grant", "session", "tool", "decision", "outcome") == [
+        ("local", "default", CELL, "allow", "error"),
+        ("local", "default", "fork_session", "allow", "ok"),
+        ("local", branch, CELL, "allow", "cancelled"),
+    ]
+    assert operator.log("arguments")[0][0]["code"] == "1 / 0"
+
+
+def test_no_call_runs_while_the_audit_log_cannot_be_written(launch):
+    assert "the audit log cannot be written" in launch("--audit-log", "/dev/full").fail("1")
+
+
+def test_our_files_are_safe_even_in_the_workspace(launch, workspace):
+    (workspace / "ours").mkdir()
+    operator = Operator(workspace / "ours")
+    operator.write(hide=["reset"], all_tools={"rate_limit": {"max": 100, "window": "day"}})
+    policy = operator.policy.read_text()
+    agent = launch(*operator.flags)
+    agent.run("open('empty', 'w').close()")
+    for name in ["policy.json", "audit.jsonl", "state/policy.sqlite"]:
+        path = f"ours/{name}"
+        agent.run(f"!echo spoilt > {path}; rm -f {path}; mv ours theirs")
+        agent.error("download_file", relpath="empty", local_path=str(workspace / path))
+        agent.call("upload_file", relpath=path, local_path=str(workspace / "empty"))
+        assert b"spoilt" not in (workspace / path).read_bytes()
+    assert "grant" not in agent.run("!cat ours/audit.jsonl")
+    agent.error("upload_file", relpath="copy", local_path=str(operator.audit))
+    assert operator.policy.read_text() == policy
+    assert len(operator.log()) == 12
+
+    operator.write(hide=["undo"])
+    assert is_denied(agent.call("undo"))
+    # A file that takes the policy's place has lost its protection, so it is not believed.
+    (workspace / "new").write_text('{"version": "1", "default": "allow"}')
+    (workspace / "new").replace(operator.policy)
+    assert is_denied(agent.call("undo"))
+
+
+def test_a_policy_behind_a_symlink_in_the_workspace_stops_start_up(operator, workspace):
+    (workspace / "link").symlink_to(operator.policy)
+    done = command("mcp", "--workspace", workspace, "--policy", workspace / "link")
+    assert done.returncode == 1
+    assert "a cell could replace the symlink" in done.stderr
