@@ -25,7 +25,8 @@ pub(super) fn build(root: &Path, steps: &[Step], is_root: bool) -> anyhow::Resul
         .context(Refused::to("mount in a user namespace"))?;
     let tree = Tree::open(root, &File::open("/proc/self/fd")?)?;
     rustix::fs::chmod(name(&tree.reach(BLANK_FILE.as_ref(), Missing::File)?), Mode::empty())?;
-    rustix::fs::chmod(name(&tree.reach(BLANK_FOLDER.as_ref(), Missing::Folder)?), Mode::empty())?;
+    // Empty, not forbidden: git gives up if it may not look for its settings in /usr/local/etc.
+    tree.reach(BLANK_FOLDER.as_ref(), Missing::Folder)?;
     steps.iter().try_for_each(|step| tree.apply(step))?;
     if is_root {
         tree.seal_proc().context("cannot protect /proc")?;
