@@ -8,8 +8,10 @@ from contextlib import ExitStack
 import pytest
 
 from bench.client import binary, connect, stdio
+from bench.server import serving
 
 BINARY = binary("debug")
+ADA, BO = "the-token-of-the-first", "the-token-of-the-second"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -42,6 +44,26 @@ def launch(workspace):
 @pytest.fixture
 def agent(launch):
     return launch()
+
+
+@pytest.fixture
+def serve():
+    """Starts `takeback serve` with more flags, on the tests' own Python and with no pool."""
+    with ExitStack() as stack:
+
+        def start(*flags, pool=0):
+            command = [BINARY, "serve", "--python", sys.executable, "--pool", pool, *flags]
+            return stack.enter_context(serving(command))
+
+        yield start
+
+
+@pytest.fixture
+def token_file(tmp_path):
+    """Two grants, whose tokens are ADA and BO."""
+    path = tmp_path / "tokens"
+    path.write_text(f"ada:{ADA}\nbo:{BO}\n")
+    return path
 
 
 def eventually(check, seconds=30):

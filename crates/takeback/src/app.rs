@@ -99,11 +99,16 @@ impl App {
 
     /// The sessions of one caller.
     pub(crate) fn new_registry(&self) -> Arc<Registry> {
-        Arc::new(Registry::new(
-            Pool::new(self.launcher.clone(), None),
-            self.workspace.clone(),
-            self.options.max_sessions as usize,
-        ))
+        self.new_registry_in(Pool::new(self.launcher.clone(), None), self.workspace.clone())
+    }
+
+    /// The sessions of one of the callers who share `pool`.
+    pub(crate) fn new_registry_in(
+        &self,
+        pool: Arc<Pool>,
+        workspace: Option<PathBuf>,
+    ) -> Arc<Registry> {
+        Arc::new(Registry::new(pool, workspace, self.options.max_sessions as usize))
     }
 }
 
@@ -134,7 +139,7 @@ fn network_rules(options: &Options) -> Arc<Rules> {
     ))
 }
 
-fn open_workspace(folder: &Path) -> anyhow::Result<PathBuf> {
+pub(crate) fn open_workspace(folder: &Path) -> anyhow::Result<PathBuf> {
     let cannot = || format!("cannot use '{}' as --workspace", folder.display());
     ensure!(!folder.is_file(), "{}: it is a file, not a folder", cannot());
     std::fs::create_dir_all(folder).and_then(|()| folder.canonicalize()).with_context(cannot)

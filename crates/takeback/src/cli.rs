@@ -9,6 +9,7 @@ use crate::mcp;
 use crate::options::Options;
 use crate::policy::{ApprovalsCommand, PolicyCommand};
 use crate::proxy::ProxyCommand;
+use crate::serve::{self, ServeOptions};
 
 /// A Python runtime for AI agents in which any cell can be taken back.
 ///
@@ -35,6 +36,8 @@ enum Command {
     Build(crate::images::BuildOptions),
     /// Remove the containers, images and folders that ended servers have left.
     Cleanup,
+    /// Serve MCP over HTTP, to many callers.
+    Serve(Box<ServeOptions>),
     /// Put a policy in front of another MCP server.
     Proxy(Box<ProxyCommand>),
     /// Check a policy file.
@@ -60,6 +63,7 @@ pub(crate) fn run() -> anyhow::Result<ExitCode> {
         Command::Build(options) => crate::images::build(options)?,
         Command::Cleanup => crate::images::clean_up()?,
         Command::Mcp(options) => on_one_thread(mcp::serve_stdio(*options))?,
+        Command::Serve(options) => serve::run(*options)?,
         Command::Proxy(command) => return on_one_thread(command.run()),
         Command::Policy(command) => return command.run(),
         Command::Approvals(command) => return command.run(),

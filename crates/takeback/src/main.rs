@@ -11,6 +11,7 @@ mod mcp;
 mod options;
 mod policy;
 mod proxy;
+mod serve;
 mod tools;
 
 use std::process::ExitCode;

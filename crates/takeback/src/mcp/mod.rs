@@ -5,6 +5,7 @@ mod progress;
 mod stdio;
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, Implementation, JsonObject, ListToolsResult,
@@ -22,6 +23,8 @@ pub(crate) use self::stdio::serve_stdio;
 use crate::app::App;
 use crate::tools::{Call, Reply, Tool};
 
+pub(crate) const MOST_MESSAGE_BYTES: usize = 16 << 20;
+
 const INSTRUCTIONS: &str = "Stateful IPython in a sandbox, with files in /app. The whole process is \
     snapshotted before each cell, so a crash, hang or memory blow-up costs only that cell. Try things \
     freely: undo takes a cell back, and fork_session runs alternatives side by side.";
@@ -33,7 +36,11 @@ pub(crate) struct Server {
     /// Who the caller is to the policy.
     pub grant: String,
     pub sessions: Arc<Registry>,
+    pub observer: Option<Observer>,
 }
+
+/// Hears how each call of a known tool ended, and how long it took.
+pub(crate) type Observer = Arc<dyn Fn(&str, &'static str, Duration) + Send + Sync>;
 
 impl ServerHandler for Server {
     fn get_info(&self) -> ServerConfig {
@@ -63,6 +70,7 @@ impl ServerHandler for Server {
         // Models often send null for an argument that they mean to leave out.
         arguments.retain(|_, value| !value.is_null());
         let progress = Progress::new(&context);
+        let (began, mut ending) = (Instant::now(), "denied");
         let answer = async {
             let ticket = match self.admit(&request, &arguments, &context).await {
                 Ok(ticket) => ticket,
@@ -75,18 +83,25 @@ impl ServerHandler for Server {
                     return Err(ErrorData::invalid_params(message, None));
                 }
             };
+            ending = "cancelled";
             let reply = self.run(tool, arguments, progress.reporter()).await;
             let Reply(result) = reply.unwrap_or_else(|error| tool.reply_to_error(&error));
-            ticket.finish(if result.is_error == Some(true) { Outcome::Error } else { Outcome::Ok });
+            let failed = result.is_error == Some(true);
+            ending = if failed { "error" } else { "ok" };
+            ticket.finish(if failed { Outcome::Error } else { Outcome::Ok });
             Ok(result.into())
         };
-        tokio::select! {
+        let answer = tokio::select! {
             biased;
             // Dropping the call is what stops the cell.
             () = context.ct.cancelled() => Ok(Reply::error("Cancelled.").0.into()),
             answer = answer => answer,
             never = progress.send_each_second() => match never {},
+        };
+        if let (Some(observer), Ok(tool)) = (&self.observer, self.app.toolbox.find(&request.name)) {
+            observer(tool.name(), ending, began.elapsed());
         }
+        answer
     }
 }
 

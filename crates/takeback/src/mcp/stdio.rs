@@ -13,16 +13,14 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::Server;
+use super::{MOST_MESSAGE_BYTES, Server};
 use crate::app::{App, Surroundings};
 use crate::options::Options;
-
-const MOST_MESSAGE_BYTES: usize = 16 << 20;
 
 pub(crate) async fn serve_stdio(options: Options) -> anyhow::Result<()> {
     let app = App::new(options, Surroundings { is_personal: true, ..Surroundings::default() })?;
     let grant = takeback_policy::Call::LOCAL_GRANT.to_owned();
-    let server = Server { grant, sessions: app.new_registry(), app };
+    let server = Server { grant, sessions: app.new_registry(), app, observer: None };
     server.sessions.warm_up();
 
     let (reader, writer) = stdio::streams();

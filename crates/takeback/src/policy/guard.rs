@@ -66,7 +66,7 @@ impl Guard {
         for mention in policy.mentions() {
             let (line, name) = (mention.line, mention.tool);
             match (toolbox.find(name), mention.argument) {
-                (Err(_), None) => {
+                (Err(_), None) if name != crate::serve::DELETE_FILE => {
                     tracing::warn!("Policy line {line}: this server has no tool {name}.")
                 }
                 (Ok(tool), Some(argument))

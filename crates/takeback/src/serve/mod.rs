@@ -1,0 +1,180 @@
+//! `takeback serve`: MCP over streamable HTTP for many callers, with files, health and metrics.
+
+mod body;
+mod connections;
+mod endpoint;
+mod files;
+mod grants;
+mod metrics;
+mod options;
+mod origin;
+mod reply;
+mod routes;
+mod tokens;
+
+use std::convert::Infallible;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use takeback_session::Pool;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub(crate) use self::files::DELETE_FILE;
+use self::grants::{Grants, TokenFile};
+use self::metrics::Metrics;
+pub(crate) use self::options::ServeOptions;
+use self::routes::Site;
+use crate::app::{App, Surroundings};
+use crate::options::SandboxKind;
+
+const TICK: Duration = Duration::from_millis(500);
+/// How long a stop waits for last replies to be sent.
+const LAST_WORDS: Duration = Duration::from_millis(500);
+
+pub(crate) fn run(options: ServeOptions) -> anyhow::Result<()> {
+    allow_many_descriptors();
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    let result = runtime.block_on(serve(options));
+    runtime.shutdown_timeout(Duration::from_secs(5));
+    result
+}
+
+async fn serve(ServeOptions { http, shared }: ServeOptions) -> anyhow::Result<()> {
+    let token_file = http.token_file.as_deref().map(TokenFile::open).transpose()?;
+    let address = resolve(&http.listen)?;
+    ensure!(
+        token_file.is_some() || address.ip().to_canonical().is_loopback(),
+        "--listen {} lets other machines run code here, so it needs --token-file FILE, with one `name:token` a line",
+        http.listen
+    );
+    let hidden = token_file.iter().map(|file| file.path.clone()).collect();
+    let app = App::new(shared, Surroundings { hidden, ..Surroundings::default() })?;
+    if token_file.is_some() {
+        check_that_grants_are_apart(&app)?;
+    }
+    // A running sandbox cannot be given a grant's own folder.
+    let warm = if token_file.is_some() && app.workspace.is_some() { 0 } else { http.pool };
+
+    let mut signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
+    let listener = listen(address).with_context(|| format!("cannot listen on {address}"))?;
+    let address = listener.local_addr()?;
+    let pool = Pool::new(app.launcher.clone(), Some(http.max_total_sessions as usize));
+    let metrics = Arc::new(Metrics::default());
+    let site = Arc::new(Site {
+        options: http,
+        port: address.port(),
+        grants: Grants::new(app.clone(), pool.clone(), metrics.clone(), token_file),
+        pool,
+        metrics,
+        connections: TaskTracker::new(),
+        work: TaskTracker::new(),
+    });
+    tracing::info!("Listening on http://{address}/mcp");
+
+    let closing = CancellationToken::new();
+    let accepting = tokio::spawn(connections::accept(listener, site.clone(), closing.clone()));
+    tokio::select! {
+        () = signals.next() => {}
+        never = site.pool.keep_warm(warm as usize, app.workspace.clone()) => match never {},
+        never = keep_house(&site) => match never {},
+    }
+    finish_work(&site, signals).await;
+    accepting.abort();
+    closing.cancel();
+    site.connections.close();
+    let _ = timeout(LAST_WORDS, site.connections.wait()).await;
+    Ok(())
+}
+
+async fn keep_house(site: &Site) -> Infallible {
+    let limit = site.options.idle_timeout;
+    loop {
+        tokio::time::sleep(TICK).await;
+        site.grants.reload_tokens();
+        for registry in site.grants.registries().iter().filter(|_| !limit.is_zero()) {
+            registry.expire_idle(Instant::now(), limit);
+        }
+    }
+}
+
+/// Refuses new requests and waits for running ones. A second signal cuts the wait short.
+async fn finish_work(site: &Site, mut signals: Signals) {
+    let patience = site.options.stop_timeout;
+    site.work.close();
+    site.pool.close();
+    tracing::info!("Stopping. Running calls: {}, which have {patience:?}.", site.work.len());
+    tokio::select! {
+        _ = timeout(patience, site.work.wait()) => {}
+        () = signals.next() => {}
+    }
+    site.grants.registries().iter().for_each(|registry| registry.close_all());
+    let _ = timeout(4 * LAST_WORDS, site.work.wait()).await;
+}
+
+struct Signals([Signal; 2]);
+
+impl Signals {
+    async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}
+
+fn check_that_grants_are_apart(app: &App) -> anyhow::Result<()> {
+    if app.options.sandbox == Some(SandboxKind::None) {
+        tracing::warn!(
+            "With --sandbox none, any grant's cells can read every token and workspace."
+        );
+    }
+    let notebook = &app.options.notebook;
+    ensure!(
+        notebook.notebook.is_none() && notebook.jupyter_url.is_none(),
+        "with --notebook or --jupyter-url all grants would share one notebook; use --toolsets notebook, which gives each its own"
+    );
+    let Some(workspace) = &app.workspace else { return Ok(()) };
+    for folder in app.options.allowed_dirs.iter().filter_map(|folder| folder.canonicalize().ok()) {
+        ensure!(
+            !folder.starts_with(workspace) && !workspace.starts_with(&folder),
+            "--allowed-dir {} overlaps --workspace, so one grant could reach another's files; choose separate folders",
+            folder.display()
+        );
+    }
+    Ok(())
+}
+
+/// A bare port is on loopback.
+fn resolve(listen: &str) -> anyhow::Result<SocketAddr> {
+    if let Ok(port) = listen.parse() {
+        return Ok(SocketAddr::from(([127, 0, 0, 1], port)));
+    }
+    let addresses = listen.to_socket_addrs().into_iter().flatten();
+    addresses.min_by_key(SocketAddr::is_ipv6).with_context(|| {
+        format!("cannot use '{listen}' as --listen: expected an address such as 127.0.0.1:8000")
+    })
+}
+
+fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(1024)
+}
+
+/// The usual soft limit of 1024 is reached at about 200 sandboxes.
+fn allow_many_descriptors() {
+    let limit = getrlimit(Resource::Nofile);
+    let wanted = limit.maximum.unwrap_or(u64::MAX).min(65_536);
+    if limit.current.is_some_and(|current| current < wanted) {
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..limit });
+    }
+}
