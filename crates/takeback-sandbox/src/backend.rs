@@ -8,6 +8,8 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use tokio::io::{AsyncRead, AsyncWrite};
 
+use crate::Residence;
+
 /// A way to start sandboxes.
 pub trait Backend: Send + Sync {
     /// Starts a sandbox, first making the Python environment if there is none yet.
@@ -16,6 +18,16 @@ pub trait Backend: Send + Sync {
     /// After a launch: how its sandboxes are weaker than they could be, if they are, and the fix.
     fn caveat(&self) -> Option<String> {
         None
+    }
+
+    /// Present if its sandboxes can outlive a server.
+    fn residence(&self) -> Option<&dyn Residence> {
+        None
+    }
+
+    /// Before the server exits, waits briefly for work that dropped guards left running.
+    fn finish(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {})
     }
 }
 

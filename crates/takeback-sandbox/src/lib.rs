@@ -8,12 +8,14 @@ mod docker;
 mod enter;
 mod guest;
 mod index;
+mod kubernetes;
 #[cfg(target_os = "linux")]
 mod local;
 pub mod network;
 mod plan;
 mod protect;
 mod python;
+mod residence;
 mod settings;
 mod text;
 mod variables;
@@ -26,7 +28,11 @@ pub use docker::{DEFAULT_BASE, DEFAULT_TAG, Docker, build_image, read_dependenci
 pub use enter::{enter, proxy_listener};
 pub use index::PackageIndex;
 #[cfg(target_os = "linux")]
+pub use kubernetes::attach;
+pub use kubernetes::{Cluster, Kubernetes, PodSettings};
+#[cfg(target_os = "linux")]
 pub use local::{Local, Unconfined};
+pub use residence::{Address, Residence, Resident};
 pub use settings::{Bind, Settings};
 pub use variables::{parse_variable, read_variables};
 

@@ -25,6 +25,10 @@ pub enum Error {
         "The branch '{0}' went with its sandbox, which expired or ended, so its state is lost. fork_session makes a new one."
     )]
     BranchLost(String),
+    #[error(
+        "The connection to the sandbox failed ({0}), and this call was cancelled. The state should be as it was: the next call connects again."
+    )]
+    Disconnected(&'static str),
     #[error("Unknown session '{handle:.200}'. Known sessions: {known}.")]
     UnknownSession { handle: String, known: String },
 }

@@ -18,7 +18,7 @@ const REFILL_DELAY: Duration = Duration::from_millis(50);
 
 /// A sandbox leaves the pool for one owner, and never comes back.
 pub struct Pool {
-    launcher: Arc<Launcher>,
+    pub(crate) launcher: Arc<Launcher>,
     most: usize,
     places: Arc<Semaphore>,
     warm: Mutex<Warm>,

@@ -1,6 +1,6 @@
 //! One owner's sessions, each named by a handle.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -9,6 +9,7 @@ use takeback_sandbox::Report;
 use takeback_supervisor::wire::{Reason, Refusal, TRUNK, list};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::resident::{Tenancy, Tenant};
 use crate::sandbox::new_id;
 use crate::slot::Slot;
 use crate::{Error, Pool, Result, Session};
@@ -19,7 +20,7 @@ pub const DEFAULT_SESSION: &str = "default";
 /// How many expired sessions can still be named, to hear why they ended and to reach their files.
 const MOST_EXPIRED: usize = 1000;
 
-/// Every sandbox ends when this is dropped.
+/// Every sandbox ends when this is dropped, but for those of a [`Tenant`].
 pub struct Registry {
     owner: Arc<Owner>,
     slots: Mutex<BTreeMap<String, Arc<Slot>>>,
@@ -29,6 +30,8 @@ pub struct Registry {
 pub(crate) struct Owner {
     pub pool: Arc<Pool>,
     pub workspace: Option<PathBuf>,
+    /// Present where sandboxes outlive this server.
+    pub tenancy: Option<Tenancy>,
     most_sandboxes: usize,
     /// For all but the default session, whose place is always kept free.
     places: Arc<Semaphore>,
@@ -36,9 +39,15 @@ pub(crate) struct Owner {
 
 impl Registry {
     /// With a `workspace`, every sandbox sees that folder. Without, each gets its own.
-    pub fn new(pool: Arc<Pool>, workspace: Option<PathBuf>, most_sandboxes: usize) -> Self {
+    pub fn new(
+        pool: Arc<Pool>,
+        workspace: Option<PathBuf>,
+        most_sandboxes: usize,
+        tenant: Option<Tenant>,
+    ) -> Self {
+        let tenancy = tenant.and_then(|tenant| Tenancy::new(&pool.launcher, tenant));
         let places = Arc::new(Semaphore::new(most_sandboxes.saturating_sub(1)));
-        let owner = Arc::new(Owner { pool, workspace, most_sandboxes, places });
+        let owner = Arc::new(Owner { pool, workspace, tenancy, most_sandboxes, places });
         Self { owner, slots: Mutex::default() }
     }
 
@@ -68,8 +77,44 @@ impl Registry {
         Err(Error::UnknownSession { handle: handle.to_owned(), known: list(&self.handles(), ", ") })
     }
 
+    /// As [`Self::session`], but also finds the sessions that other servers have made.
+    pub async fn find(&self, handle: &str, report: Report) -> Result<Session> {
+        let known = self.session(handle, report.clone());
+        if known.is_ok() || self.owner.tenancy.is_none() {
+            return known;
+        }
+        let present = self.adopt_all().await?;
+        if let Some((root, _)) = handle.split_once('.')
+            && present.contains(root)
+        {
+            self.session(root, report.clone())?.in_background().learn_branches().await?;
+        }
+        self.session(handle, report)
+    }
+
+    /// As [`Self::handles`], with other servers' sandboxes and their branches of this session.
+    pub async fn all_handles(&self, session: &Session) -> Result<Vec<String>> {
+        if self.owner.tenancy.is_none() {
+            return Ok(self.handles());
+        }
+        session.learn_branches().await?;
+        let mut present = self.adopt_all().await?;
+        present.insert(self.default_slot().handle.clone());
+        let slots = self.slots();
+        Ok(present
+            .iter()
+            .filter_map(|root| slots.get(root))
+            .flat_map(|slot| slot.handles())
+            .collect())
+    }
+
     /// Starts a separate sandbox, and waits until it is ready.
     pub async fn new_session(&self, report: Report) -> Result<Session> {
+        let present = self.adopt_all().await?;
+        let named = present.iter().filter(|handle| *handle != DEFAULT_SESSION).count();
+        if named > 0 && named + 1 >= self.owner.most_sandboxes {
+            return Err(self.owner.too_many().into());
+        }
         let handle = format!("s-{}", new_id());
         let slot = Slot::new(handle.clone(), self.owner.clone());
         slot.start()?;
@@ -85,7 +130,11 @@ impl Registry {
     /// Ends a branch, or a sandbox with all of its branches. Returns the handles that went.
     pub async fn close(&self, session: &Session) -> Result<Vec<String>> {
         if session.handle() == session.root_handle() {
-            return Ok(self.close_sandbox(session.root_handle()));
+            let closed = self.close_sandbox(session.root_handle());
+            if let Some(tenancy) = &self.owner.tenancy {
+                tenancy.remove(session.root_handle(), None).await?;
+            }
+            return Ok(closed);
         }
         session.close_branch().await?;
         Ok(vec![session.handle()])
@@ -121,6 +170,19 @@ impl Registry {
         std::mem::take(&mut *self.slots()).values().for_each(|slot| slot.close());
     }
 
+    /// Gives a slot to each sandbox that the back end keeps for us, and returns their handles.
+    async fn adopt_all(&self) -> Result<BTreeSet<String>> {
+        let Some(tenancy) = &self.owner.tenancy else { return Ok(BTreeSet::new()) };
+        let listed = tenancy.list().await?;
+        let mut slots = self.slots();
+        slots.values().for_each(|slot| slot.drop_broken_connection());
+        for (handle, id) in &listed {
+            let new = || Slot::new(handle.clone(), self.owner.clone());
+            slots.entry(handle.clone()).or_insert_with(new).adopt(id.clone());
+        }
+        Ok(listed.into_iter().map(|(handle, _)| handle).collect())
+    }
+
     fn close_sandbox(&self, handle: &str) -> Vec<String> {
         let Some(slot) = self.slots().remove(handle) else { return Vec::new() };
         slot.close();
@@ -149,14 +211,16 @@ impl Owner {
         if handle == DEFAULT_SESSION {
             return Ok(vec![self.pool.place()?]);
         }
-        let own = self.places.clone().try_acquire_owned().map_err(|_| {
-            let message = format!(
-                "There are {} sandboxes, which is the limit (--max-sessions). End one with close_session, or use fork_session.",
-                self.most_sandboxes
-            );
-            Refusal::new(Reason::Limit, message)
-        })?;
+        let own = self.places.clone().try_acquire_owned().map_err(|_| self.too_many())?;
         Ok(vec![own, self.pool.place()?])
+    }
+
+    fn too_many(&self) -> Refusal {
+        let message = format!(
+            "There are {} sandboxes, which is the limit (--max-sessions). End one with close_session, or use fork_session.",
+            self.most_sandboxes
+        );
+        Refusal::new(Reason::Limit, message)
     }
 }
 
@@ -166,6 +230,10 @@ impl Drop for Unclaimed<'_> {
     fn drop(&mut self) {
         if let Some(handle) = self.1 {
             self.0.close_sandbox(handle);
+            if let Some(tenancy) = self.0.owner.tenancy.clone() {
+                let handle = handle.to_owned();
+                tokio::spawn(async move { tenancy.remove(&handle, None).await });
+            }
         }
     }
 }

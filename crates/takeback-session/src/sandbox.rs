@@ -50,8 +50,21 @@ impl Launcher {
         let request =
             takeback_sandbox::Request { id: id.clone(), workspace, report: report.clone() };
         let launched = self.backend.launch(request).await;
-        let Launched { reader, writer, guest, host_workspace, guard } =
-            launched.map_err(|error| Error::NotStarted(format!("{error:#}")))?;
+        let launched = launched.map_err(|error| Error::NotStarted(format!("{error:#}")))?;
+        self.begin(id, launched, report).await.map_err(|error| match error {
+            Error::Refused(refusal) => Error::NotStarted(refusal.message),
+            other => other,
+        })
+    }
+
+    /// Has the supervisor start Python, unless another server already has.
+    pub(crate) async fn begin(
+        &self,
+        id: String,
+        launched: Launched,
+        report: Report,
+    ) -> Result<Sandbox> {
+        let Launched { reader, writer, guest, host_workspace, guard } = launched;
         let (link, connections) = Link::start(reader, writer, Side::Server);
         let notes = Notes::default();
         if let Some(rules) = self.network.clone() {
@@ -74,7 +87,7 @@ impl Launcher {
         let answer = async { ask(&link, &start).await?.receiver.receive().await };
         let started: Started = match answer.await {
             Ok((Event::Answer(started), _)) => started,
-            Ok((Event::Refused(refusal), _)) => return Err(Error::NotStarted(refusal.message)),
+            Ok((Event::Refused(refusal), _)) => return Err(refusal.into()),
             _ => {
                 return Err(Error::NotStarted(
                     "its supervisor did not answer. Run `takeback doctor`.".into(),

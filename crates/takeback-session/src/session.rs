@@ -9,12 +9,13 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use takeback_sandbox::Report;
 use takeback_supervisor::wire::{
-    Call, Cell, Difference, Event, Forked, History, Interrupt, Operation, Outcome, Point, Receiver,
-    Request, Restored, Saved, Sender, Started,
+    Call, Cell, Difference, Event, Forked, History, Interrupt, MOST_STREAMS, Operation, Outcome,
+    Point, Receiver, Request, Restored, Saved, Sender, Started, TRUNK,
 };
 use tokio::sync::{Mutex, OwnedMutexGuard, OwnedSemaphorePermit};
 use tokio::time::{Instant, timeout_at};
 
+use crate::resident::GONE;
 use crate::sandbox::Sandbox;
 use crate::slot::{Queue, Slot};
 use crate::{Error, Result};
@@ -158,6 +159,21 @@ impl Session {
         Self { slot, branch, queue, is_agents: true, report }
     }
 
+    /// Catches up with the branches that other servers have made and closed.
+    pub(crate) async fn learn_branches(&self) -> Result<()> {
+        let before = self.slot.branches();
+        let mut asked = self.request(&Request::Branches, Some(Duration::ZERO)).await?;
+        let (open, _): (Vec<u32>, _) = asked.answer().await?;
+        for closed in before.into_iter().filter(|branch| *branch != TRUNK && !open.contains(branch))
+        {
+            self.slot.remove_branch(closed);
+        }
+        for branch in open.into_iter().take(MOST_STREAMS) {
+            self.slot.add_branch(branch);
+        }
+        Ok(())
+    }
+
     pub(crate) async fn close_branch(&self) -> Result<()> {
         self.slot.remove_branch(self.branch);
         let request = Request::Close { branch: self.branch };
@@ -171,9 +187,10 @@ impl Session {
     ) -> Result<Running> {
         let sandbox = self.sandbox().await?;
         let deadline = timeout.map(|timeout| Instant::now() + timeout + PATIENCE);
-        let (channel, place) = within(deadline, sandbox.ask(request))
-            .await
-            .map_err(|error| self.lose(&sandbox, &error))?;
+        let (channel, place) = match within(deadline, sandbox.ask(request)).await {
+            Ok(asked) => asked,
+            Err(error) => return Err(self.lose(&sandbox, &error).await),
+        };
         Ok(Running {
             session: self.clone(),
             sandbox,
@@ -188,14 +205,27 @@ impl Session {
         if self.is_agents {
             self.slot.tell()?;
         }
-        self.slot.sandbox(&self.report).await
+        let sandbox = self.slot.sandbox(&self.report).await;
+        if self.is_agents && sandbox.is_err() {
+            self.slot.tell()?;
+        }
+        sandbox
     }
 
-    fn lose(&self, sandbox: &Sandbox, error: &io::Error) -> Error {
-        let how = match error.kind() {
-            io::ErrorKind::TimedOut => "it stopped answering",
-            io::ErrorKind::InvalidData => "it sent a message that makes no sense",
-            _ => "it was killed or removed",
+    async fn lose(&self, sandbox: &Sandbox, error: &io::Error) -> Error {
+        let fault = match error.kind() {
+            io::ErrorKind::TimedOut => Some("it stopped answering"),
+            io::ErrorKind::InvalidData => Some("it sent a message that makes no sense"),
+            _ => None,
+        };
+        let how = match self.slot.tenancy() {
+            None => fault.unwrap_or("it was killed or removed"),
+            Some(tenancy)
+                if tenancy.has_lost(&self.slot.handle, &sandbox.id, fault.is_some()).await =>
+            {
+                fault.unwrap_or(GONE)
+            }
+            Some(_) => return Error::Disconnected(fault.unwrap_or("it was cut")),
         };
         self.slot.lose(sandbox, how, self.is_agents)
     }
@@ -244,9 +274,10 @@ impl Running {
     }
 
     pub(crate) async fn receive<T: DeserializeOwned>(&mut self) -> Result<(T, Vec<u8>)> {
-        within(self.deadline, self.receiver.receive())
-            .await
-            .map_err(|error| self.session.lose(&self.sandbox, &error))
+        match within(self.deadline, self.receiver.receive()).await {
+            Ok(message) => Ok(message),
+            Err(error) => Err(self.session.lose(&self.sandbox, &error).await),
+        }
     }
 
     /// For a transfer, which may take any time as long as it moves.

@@ -12,6 +12,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use crate::pool::count;
 use crate::registry::Owner;
+use crate::resident::Tenancy;
 use crate::sandbox::Sandbox;
 use crate::start::Start;
 use crate::{Error, Result};
@@ -37,6 +38,8 @@ struct State {
     ended_branches: BTreeSet<u32>,
     /// A loss of state that the agent has yet to hear of.
     untold: Option<Error>,
+    /// The id of a sandbox that outlives our connections, to tell it from a successor.
+    known: Option<String>,
     last_used: Instant,
     is_closed: bool,
 }
@@ -51,6 +54,7 @@ impl Slot {
             attachments: Vec::new(),
             ended_branches: BTreeSet::new(),
             untold: None,
+            known: None,
             last_used: Instant::now(),
             is_closed: false,
         });
@@ -59,6 +63,7 @@ impl Slot {
 
     /// Starts the sandbox if there is none, and counts as a use.
     pub(crate) fn start(&self) -> Result<Start> {
+        self.drop_broken_connection();
         let state = &mut *self.state();
         if state.is_closed {
             return Err(Error::closed());
@@ -67,17 +72,27 @@ impl Slot {
         if state.places.is_none() {
             state.places = Some(self.owner.places(&self.handle)?);
         }
-        let start = || self.owner.pool.start(state.workspace.clone());
+        let start = || match self.owner.tenancy.clone() {
+            Some(tenancy) => {
+                Start::by(|report| tenancy.open(self.handle.clone(), state.known.clone(), report))
+            }
+            None => self.owner.pool.start(state.workspace.clone()),
+        };
         Ok(state.start.get_or_insert_with(start).clone())
     }
 
     pub(crate) async fn sandbox(&self, report: &Report) -> Result<Arc<Sandbox>> {
         let started = self.start()?.wait(report).await;
-        if started.is_err() {
+        if let Err(error) = &started {
             // The next call tries again.
             let mut state = self.state();
             if state.start.take_if(|start| matches!(start.outcome(), Some(Err(_)))).is_some() {
                 state.places = None;
+                if matches!(error, Error::Lost(_)) {
+                    count(&self.owner.pool.counts.lost);
+                    state.forget_sandbox();
+                    state.untold = Some(error.clone());
+                }
             }
         }
         started
@@ -93,7 +108,8 @@ impl Slot {
         let mut state = self.state();
         let error = Error::Lost(how.to_owned());
         let is_this = |start: &mut Start| matches!(start.outcome(), Some(Ok(current)) if std::ptr::eq(&*current, sandbox));
-        if state.start.take_if(is_this).is_some() {
+        let was_this = state.start.is_none() && state.known.as_ref() == Some(&sandbox.id);
+        if state.start.take_if(is_this).is_some() || was_this {
             count(&self.owner.pool.counts.lost);
             state.end(sandbox);
             state.untold = Some(error.clone());
@@ -106,6 +122,7 @@ impl Slot {
 
     /// Ends the sandbox if no call has used it for `limit`. Its workspace goes to the next one.
     pub(crate) fn expire_if_idle(&self, now: Instant, limit: Duration) {
+        self.drop_broken_connection();
         let mut state = self.state();
         let outcome = state.start.as_ref().map(Start::outcome);
         let is_starting = matches!(outcome, Some(None));
@@ -116,12 +133,39 @@ impl Slot {
         {
             state.last_used = now;
         } else if now.saturating_duration_since(state.last_used) > limit {
+            if let Some(sandbox) = sandbox.as_ref().filter(|_| self.tenancy().is_some()) {
+                // Another server may be using it. If none is, it ends itself.
+                return state.disconnect(sandbox);
+            }
             (state.start, state.places) = (None, None);
             if let Some(sandbox) = sandbox {
                 count(&self.owner.pool.counts.expired);
                 state.end(&sandbox);
                 let keeps_files = sandbox.host_workspace.is_some();
                 state.untold = Some(Error::Expired { after: limit, keeps_files });
+            }
+        }
+    }
+
+    pub(crate) fn tenancy(&self) -> Option<&Tenancy> {
+        self.owner.tenancy.as_ref()
+    }
+
+    /// Notes a sandbox that another server started, unless we have one of our own to account for.
+    pub(crate) fn adopt(&self, id: String) {
+        let mut state = self.state();
+        if state.start.is_none() {
+            state.known.get_or_insert(id);
+        }
+    }
+
+    /// Where a sandbox outlives our connection, the next call finds out whether it is still there.
+    pub(crate) fn drop_broken_connection(&self) {
+        if self.tenancy().is_some() {
+            let mut state = self.state();
+            let sandbox = state.start.as_ref().and_then(Start::outcome).and_then(Result::ok);
+            if let Some(sandbox) = sandbox.filter(|sandbox| sandbox.has_ended()) {
+                state.disconnect(&sandbox);
             }
         }
     }
@@ -144,6 +188,10 @@ impl Slot {
 
     pub(crate) fn queue(&self, branch: u32) -> Option<Queue> {
         self.state().queues.get(&branch).cloned()
+    }
+
+    pub(crate) fn branches(&self) -> Vec<u32> {
+        self.state().queues.keys().copied().collect()
     }
 
     pub(crate) fn has_ended_branch(&self, branch: u32) -> bool {
@@ -187,10 +235,20 @@ impl Slot {
 }
 
 impl State {
-    fn end(&mut self, sandbox: &Sandbox) {
+    fn disconnect(&mut self, sandbox: &Sandbox) {
         sandbox.end();
+        (self.start, self.places, self.known) = (None, None, Some(sandbox.id.clone()));
+    }
+
+    fn forget_sandbox(&mut self) {
+        self.known = None;
         self.ended_branches = self.queues.split_off(&(TRUNK + 1)).into_keys().collect();
         self.attachments.retain(|(branch, _)| *branch == TRUNK);
+    }
+
+    fn end(&mut self, sandbox: &Sandbox) {
+        sandbox.end();
+        self.forget_sandbox();
         if let Some(workspace) = sandbox.host_workspace.clone().filter(|folder| folder.exists()) {
             self.workspace = Some(workspace);
         }

@@ -20,8 +20,15 @@ pub(crate) struct Start {
 }
 
 impl Start {
-    /// Runs in the background, so that a cancelled call does not undo the work.
     pub(crate) fn new(launcher: Arc<Launcher>, workspace: Option<PathBuf>) -> Self {
+        Self::by(|report| async move { launcher.launch(workspace, report).await })
+    }
+
+    /// Runs in the background, so that a cancelled call does not undo the work.
+    pub(crate) fn by<F>(launch: impl FnOnce(Report) -> F) -> Self
+    where
+        F: Future<Output = Result<Sandbox>> + Send + 'static,
+    {
         let (latest, progress) = watch::channel(String::new());
         let report: Report = Arc::new(move |line| {
             if !line.starts_with("Starting Python") {
@@ -29,9 +36,9 @@ impl Start {
             }
             latest.send_replace(line.to_owned());
         });
+        let launching = launch(report);
         let task = tokio::spawn(async move {
-            let launched = launcher.launch(workspace, report).await;
-            launched.inspect_err(|error| tracing::error!("{error}")).map(Arc::new)
+            launching.await.inspect_err(|error| tracing::error!("{error}")).map(Arc::new)
         });
         let abort = task.abort_handle();
         let sandbox =

@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
 use takeback_sandbox::network::Rules;
-use takeback_sandbox::{Backend, DataFolder, PackageIndex, Settings};
+use takeback_sandbox::{Backend, Cluster, DataFolder, PackageIndex, Settings};
 use takeback_session::wire::Limits;
-use takeback_session::{Launcher, Pool, Registry};
+use takeback_session::{Launcher, Pool, Registry, Tenant};
 
 use crate::host_files::HostFiles;
+use crate::kubernetes;
 use crate::options::{Options, SandboxKind};
 use crate::policy::Guard;
 use crate::tools::Toolbox;
@@ -44,6 +45,10 @@ impl App {
         options: Options,
         mut surroundings: Surroundings,
     ) -> anyhow::Result<Arc<Self>> {
+        let kind = options.sandbox_kind();
+        let cluster =
+            (kind == SandboxKind::Kubernetes).then(|| kubernetes::cluster(&options)).transpose()?;
+        surroundings.hidden.extend(cluster.iter().flat_map(Cluster::credentials).cloned());
         let toolbox = Toolbox::new(&options)?;
         let workspace = options.workspace.as_deref().map(open_workspace).transpose()?;
         let guard = options.policy.open(workspace.as_slice())?;
@@ -57,7 +62,9 @@ impl App {
             [&hidden[..], std::slice::from_ref(&ours)].concat(),
             read_only.clone(),
         )?;
-        let memory_bytes = options.memory.unwrap_or_else(half_of_memory);
+        let memory_bytes = (options.memory)
+            .or(cluster.as_ref().map(|_| kubernetes::DEFAULT_MEMORY))
+            .unwrap_or_else(half_of_memory);
         let settings = Settings {
             python: options.python.clone(),
             packages: [&toolbox.packages[..], &options.packages].concat(),
@@ -72,9 +79,8 @@ impl App {
         let binds =
             settings.binds.iter().filter(|bind| bind.writable).map(|bind| bind.host.clone());
         let writable_by_cells = binds.chain(workspace.clone()).chain([ours]).collect();
-        let kind = options.sandbox_kind();
         let launcher = Arc::new(Launcher {
-            backend: backend(&options, settings)?,
+            backend: backend(&options, settings, cluster)?,
             network: (kind != SandboxKind::None).then(|| network_rules(&options)),
             preload: [&toolbox.preload[..], &options.preload].concat(),
             snapshots: !options.no_snapshots,
@@ -97,9 +103,14 @@ impl App {
         }))
     }
 
+    /// Whether sessions can outlive this server, and be shared with its replicas.
+    pub(crate) fn keeps_sessions(&self) -> bool {
+        self.launcher.backend.residence().is_some()
+    }
+
     /// The sessions of one caller.
     pub(crate) fn new_registry(&self) -> Arc<Registry> {
-        self.new_registry_in(Pool::new(self.launcher.clone(), None), self.workspace.clone())
+        self.new_registry_in(Pool::new(self.launcher.clone(), None), self.workspace.clone(), None)
     }
 
     /// The sessions of one of the callers who share `pool`.
@@ -107,18 +118,26 @@ impl App {
         &self,
         pool: Arc<Pool>,
         workspace: Option<PathBuf>,
+        tenant: Option<Tenant>,
     ) -> Arc<Registry> {
-        Arc::new(Registry::new(pool, workspace, self.options.max_sessions as usize))
+        Arc::new(Registry::new(pool, workspace, self.options.max_sessions as usize, tenant))
     }
 }
 
-fn backend(options: &Options, settings: Settings) -> anyhow::Result<Arc<dyn Backend>> {
+fn backend(
+    options: &Options,
+    settings: Settings,
+    cluster: Option<Cluster>,
+) -> anyhow::Result<Arc<dyn Backend>> {
     let tag = options.container_tag.clone();
     Ok(match options.sandbox_kind() {
         SandboxKind::Local | SandboxKind::None if tag.is_some() => {
             bail!("--container-tag names an image, which this --sandbox does not use")
         }
         SandboxKind::Docker => Arc::new(takeback_sandbox::Docker::new(settings, tag)?),
+        SandboxKind::Kubernetes => {
+            Arc::new(kubernetes::backend(cluster.context("no cluster")?, options, settings)?)
+        }
         SandboxKind::Local => Arc::new(takeback_sandbox::Local::new(settings)?),
         SandboxKind::None => Arc::new(takeback_sandbox::Unconfined::new(settings)?),
     })

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use clap::Args;
-use takeback_sandbox::{DEFAULT_BASE, DEFAULT_TAG, DataFolder, Docker, Report};
+use takeback_sandbox::{Cluster, DEFAULT_BASE, DEFAULT_TAG, DataFolder, Docker, Report};
 
 #[derive(Args)]
 pub(crate) struct BuildOptions {
@@ -19,6 +19,13 @@ pub(crate) struct BuildOptions {
     dependencies: Option<PathBuf>,
 }
 
+#[derive(Args)]
+pub(crate) struct CleanupOptions {
+    /// Also remove this namespace's ended pods. Without it, no cluster is asked anything.
+    #[arg(long, value_name = "NAME", value_parser = crate::kubernetes::object_name)]
+    kubernetes_namespace: Option<String>,
+}
+
 pub(crate) fn build(BuildOptions { tag, base, dependencies }: BuildOptions) -> anyhow::Result<()> {
     let packages = dependencies.as_deref().map(takeback_sandbox::read_dependencies).transpose()?;
     let report: Report = Arc::new(|line| eprintln!("{line}"));
@@ -27,13 +34,18 @@ pub(crate) fn build(BuildOptions { tag, base, dependencies }: BuildOptions) -> a
     Ok(())
 }
 
-pub(crate) fn clean_up() -> anyhow::Result<()> {
+pub(crate) async fn clean_up(options: CleanupOptions) -> anyhow::Result<()> {
+    let pods = match options.kubernetes_namespace {
+        Some(namespace) => Cluster::find(Some(&namespace))?.clean_up().await?,
+        None => Vec::new(),
+    };
     let data = DataFolder::open()?;
     let mut removed = Docker::clean_up(&data).unwrap_or_else(|error| {
         eprintln!("Docker was left alone: {error}");
         Vec::new()
     });
     removed.extend(data.sweep().iter().map(|path| path.display().to_string()));
+    removed.extend(pods.iter().map(|name| format!("pod/{name}")));
     if removed.is_empty() {
         println!("Nothing was left over.");
     }

@@ -6,6 +6,7 @@ mod doctor;
 mod host_files;
 mod images;
 mod jupyter;
+mod kubernetes;
 mod logging;
 mod mcp;
 mod options;
@@ -17,10 +18,11 @@ mod tools;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    // These two run inside the sandbox, and must start before any thread does.
+    // These run inside the sandbox, and must start before any thread does.
     #[cfg(target_os = "linux")]
     match std::env::args_os().nth(1).as_ref().and_then(|command| command.to_str()) {
         Some("enter-sandbox") => takeback_sandbox::enter(),
+        Some("attach") => return report(takeback_sandbox::attach().map(|()| ExitCode::SUCCESS)),
         Some("supervisor") => {
             return report(
                 takeback_supervisor::run(takeback_sandbox::proxy_listener())

@@ -51,7 +51,7 @@ pub(crate) struct Options {
     /// Where cells run. Default: local. `none` gives them all of your own access.
     #[arg(long, value_name = "KIND", ignore_case = true, help_heading = "Sandbox")]
     pub sandbox: Option<SandboxKind>,
-    /// The memory of each sandbox, snapshots included, such as 512M or 4G. Default: half of the machine's.
+    /// The memory of each sandbox, snapshots included, such as 512M or 4G. Default: half of the machine's, or 2G on Kubernetes.
     #[arg(long, value_name = "SIZE", help_heading = "Sandbox", value_parser = memory_size)]
     pub memory: Option<u64>,
     /// The most processes in each sandbox.
@@ -87,6 +87,9 @@ pub(crate) struct Options {
 
     #[command(flatten)]
     pub policy: PolicyOptions,
+
+    #[command(flatten)]
+    pub kubernetes: crate::kubernetes::KubernetesOptions,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -100,6 +103,7 @@ pub(crate) enum Toolset {
 pub(crate) enum SandboxKind {
     Local,
     Docker,
+    Kubernetes,
     None,
 }
 

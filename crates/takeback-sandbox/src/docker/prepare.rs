@@ -41,7 +41,8 @@ pub(crate) fn prepare_image() -> anyhow::Result<()> {
     }
     fs::create_dir_all(Path::new(PROGRAM).with_file_name(""))?;
     fs::copy(std::env::current_exe()?, PROGRAM)?;
-    Ok(fs::set_permissions(PROGRAM, Permissions::from_mode(0o755))?)
+    // Linux hides a process from others of its user if they cannot read its program.
+    Ok(fs::set_permissions(PROGRAM, Permissions::from_mode(0o711))?)
 }
 
 /// A container has one user, whose id is not known until it starts.

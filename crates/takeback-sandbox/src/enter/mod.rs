@@ -26,6 +26,7 @@ use anyhow::Context;
 use rustix::process::{self, Pid, Resource, Rlimit, Signal};
 
 use self::keeper::Keeper;
+use crate::kubernetes::RESIDENCY;
 use crate::plan::{self, Plan, Refused, Status, Task, Walls};
 
 /// Tells the supervisor the descriptor of the one port that the sandbox may connect to.
@@ -109,6 +110,7 @@ fn start(plan: &Plan) -> anyhow::Result<Infallible> {
             )?;
             drop_capabilities()?;
             seccomp::install(&[seccomp::ALWAYS])?;
+            supervisor.envs(std::env::var_os(RESIDENCY).map(|terms| (RESIDENCY, terms)));
         }
         Walls::None { scratch } => drop(leave_keeper(scratch)?),
     }

@@ -9,6 +9,7 @@ mod memory;
 mod network;
 mod output;
 mod processes;
+mod resident;
 mod sandbox;
 mod transfer;
 mod watchdog;
@@ -25,11 +26,13 @@ use tokio::task::{LocalSet, spawn_local};
 use self::caller::Caller;
 use self::network::Uplink;
 use self::processes::Processes;
+use self::resident::{Activity, Residency};
 use self::sandbox::Sandbox;
 use crate::stdio::{self, Reader, Writer};
 use crate::wire::{Channel, Link, Refusal, Request, Side};
 
 /// Serves standard input and output, and ends every process in the sandbox when they close.
+/// In a pod, it serves whichever servers attach, until the sandbox has been idle for too long.
 ///
 /// `proxy` is a port that was opened for the proxy beforehand, where cells may reach no other.
 pub fn run(proxy: Option<std::net::TcpListener>) -> io::Result<()> {
@@ -46,9 +49,16 @@ pub fn run(proxy: Option<std::net::TcpListener>) -> io::Result<()> {
         let mut terminate = signal(SignalKind::terminate())?;
         // In a terminal, Ctrl-C is the server's to handle.
         let _interrupt = signal(SignalKind::interrupt())?;
-        let (reader, writer) = stdio::streams();
+        let serving = async {
+            if let Some(residency) = Residency::from_environment()? {
+                return residency.serve(&supervisor).await;
+            }
+            let (reader, writer) = stdio::streams();
+            supervisor.serve(reader, writer).await;
+            Ok(())
+        };
         tokio::select! {
-            () = supervisor.serve(reader, writer) => {}
+            served = serving => served?,
             // As the first process we ignore it, since then only a cell can have sent it.
             _ = terminate.recv(), if !rustix::process::getpid().is_init() => {}
         }
@@ -65,6 +75,7 @@ pub fn run(proxy: Option<std::net::TcpListener>) -> io::Result<()> {
 struct Supervisor {
     processes: Rc<Processes>,
     uplink: Rc<Uplink>,
+    activity: Activity,
     sandbox: OnceCell<Result<Rc<Sandbox>, Refusal>>,
 }
 
@@ -73,6 +84,7 @@ impl Supervisor {
         Ok(Self {
             processes: Processes::start()?,
             uplink: Rc::new(Uplink::new(proxy)),
+            activity: Activity::default(),
             sandbox: OnceCell::new(),
         })
     }
@@ -80,9 +92,10 @@ impl Supervisor {
     /// Serves one connection from a server, until it closes.
     async fn serve(self: &Rc<Self>, reader: Reader, writer: Writer) {
         let (link, mut streams) = Link::start(reader, writer, Side::Supervisor);
-        self.uplink.add(link);
         while let Some(stream) = streams.recv().await {
-            spawn_local(self.clone().answer(Channel::new(stream)));
+            self.uplink.prefer(&link);
+            let (supervisor, request) = (self.clone(), self.clone().answer(Channel::new(stream)));
+            spawn_local(async move { supervisor.activity.during(request).await });
         }
     }
 

@@ -16,7 +16,7 @@ use tokio::task::spawn_local;
 use crate::wire::{Link, MOST_STREAMS, Settings};
 
 pub(super) struct Uplink {
-    /// The servers that are connected. The newest one carries the traffic.
+    /// The servers that are connected. The one that made the latest request carries the traffic.
     links: RefCell<Vec<Link>>,
     given: RefCell<Option<std::net::TcpListener>>,
 }
@@ -26,8 +26,10 @@ impl Uplink {
         Self { links: RefCell::default(), given: given.into() }
     }
 
-    pub(super) fn add(&self, link: Link) {
-        self.links.borrow_mut().push(link);
+    pub(super) fn prefer(&self, link: &Link) {
+        let mut links = self.links.borrow_mut();
+        links.retain(|other| !other.is_closed() && !other.is(link));
+        links.push(link.clone());
     }
 
     /// Starts listening, and returns the variables that point programs here.

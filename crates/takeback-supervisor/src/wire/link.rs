@@ -73,6 +73,10 @@ impl Link {
         stream.await.map_err(|_| io::ErrorKind::BrokenPipe.into())
     }
 
+    pub fn is(&self, other: &Self) -> bool {
+        self.0.same_channel(&other.0)
+    }
+
     pub fn is_closed(&self) -> bool {
         self.0.is_closed()
     }

@@ -72,6 +72,10 @@ impl ServerHandler for Server {
         let progress = Progress::new(&context);
         let (began, mut ending) = (Instant::now(), "denied");
         let answer = async {
+            // The policy counts by session, so one that another replica made must be known first.
+            if let Some(handle) = arguments.get("session").and_then(Value::as_str) {
+                let _ = self.sessions.find(handle, progress.reporter()).await;
+            }
             let ticket = match self.admit(&request, &arguments, &context).await {
                 Ok(ticket) => ticket,
                 Err(answer) => return Ok(answer),
@@ -120,7 +124,7 @@ impl Server {
             }
         };
         tool.check_session(&handle)?;
-        let session = self.sessions.session(&handle, report.clone())?;
+        let session = self.sessions.find(&handle, report.clone()).await?;
         let call = Call {
             app: self.app.clone(),
             sessions: self.sessions.clone(),

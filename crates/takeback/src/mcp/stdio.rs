@@ -49,6 +49,7 @@ pub(crate) async fn serve_stdio(options: Options) -> anyhow::Result<()> {
         () = asked_to_stop() => {}
     }
     server.sessions.close_all();
+    server.app.launcher.backend.finish().await;
     Ok(())
 }
 

@@ -45,7 +45,7 @@ pub(super) async fn answer(
         }
     };
     let (path, handle) = target(request.uri())?;
-    let session = server.sessions.session(&handle, Arc::new(|_| ()));
+    let session = server.sessions.find(&handle, Arc::new(|_| ())).await;
     let ticket = admit(server, tool, &path, &handle).await?;
     let transfer = async {
         let session = session?.in_background();

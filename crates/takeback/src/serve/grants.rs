@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use anyhow::Context;
 use hyper::StatusCode;
 use hyper::header::{AUTHORIZATION, HeaderMap, WWW_AUTHENTICATE};
-use takeback_session::{Pool, Registry};
+use takeback_session::{Pool, Registry, Tenant};
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
@@ -23,6 +24,8 @@ pub(super) struct Grants {
     app: Arc<App>,
     pool: Arc<Pool>,
     metrics: Arc<Metrics>,
+    /// Zero is never.
+    idle_timeout: Duration,
     /// Without one, every caller has the same grant.
     token_file: Option<Mutex<TokenFile>>,
     /// Made on first use. One whose tokens are withdrawn stays, and its sandboxes expire.
@@ -49,11 +52,13 @@ impl Grants {
         pool: Arc<Pool>,
         metrics: Arc<Metrics>,
         token_file: Option<TokenFile>,
+        idle_timeout: Duration,
     ) -> Self {
         Self {
             app,
             pool,
             metrics,
+            idle_timeout,
             token_file: token_file.map(Mutex::new),
             grants: Mutex::default(),
         }
@@ -109,7 +114,9 @@ impl Grants {
             Some(all) if self.token_file.is_some() => Some(open_workspace(&all.join(name))?),
             workspace => workspace.clone(),
         };
-        let sessions = app.new_registry_in(self.pool.clone(), workspace);
+        let idle = if self.idle_timeout.is_zero() { Duration::MAX } else { self.idle_timeout };
+        let tenant = Tenant { name: name.to_owned(), idle };
+        let sessions = app.new_registry_in(self.pool.clone(), workspace, Some(tenant));
         let metrics = self.metrics.clone();
         let server = Server {
             app,

@@ -59,8 +59,9 @@ async fn serve(ServeOptions { http, shared }: ServeOptions) -> anyhow::Result<()
     if token_file.is_some() {
         check_that_grants_are_apart(&app)?;
     }
-    // A running sandbox cannot be given a grant's own folder.
-    let warm = if token_file.is_some() && app.workspace.is_some() { 0 } else { http.pool };
+    // A running sandbox cannot be given a grant's own folder, nor a pod a session's name.
+    let is_bespoke = app.keeps_sessions() || (token_file.is_some() && app.workspace.is_some());
+    let warm = if is_bespoke { 0 } else { http.pool };
 
     let mut signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
     let listener = listen(address).with_context(|| format!("cannot listen on {address}"))?;
@@ -68,9 +69,15 @@ async fn serve(ServeOptions { http, shared }: ServeOptions) -> anyhow::Result<()
     let pool = Pool::new(app.launcher.clone(), Some(http.max_total_sessions as usize));
     let metrics = Arc::new(Metrics::default());
     let site = Arc::new(Site {
-        options: http,
         port: address.port(),
-        grants: Grants::new(app.clone(), pool.clone(), metrics.clone(), token_file),
+        grants: Grants::new(
+            app.clone(),
+            pool.clone(),
+            metrics.clone(),
+            token_file,
+            http.idle_timeout,
+        ),
+        options: http,
         pool,
         metrics,
         connections: TaskTracker::new(),

@@ -90,7 +90,7 @@ pub(crate) async fn state(
     let history = call.session.history(true).await?;
     state["snapshots"] = json!(history.snapshots);
     state["session"] = json!(call.session.handle());
-    state["sessions"] = json!(call.sessions.handles());
+    state["sessions"] = json!(call.sessions.all_handles(&call.session).await?);
     state["memory"] =
         json!({"used_bytes": history.memory_bytes, "limit_bytes": history.memory_limit_bytes});
     state["undo_steps"] = json!(history.undo_steps);

@@ -1,0 +1,82 @@
+//! `takeback attach`: runs in the pod, and joins its standard streams to the supervisor.
+//!
+//! It says a [`Greeting`], reads a [`Hello`], and passes the key on. The supervisor answers a
+//! right key with one empty line, and the rest is the wire protocol.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// Where the host's certificates for the package index are put.
+pub(super) const CERTIFICATES: &str = "/opt/takeback/python/certificates.pem";
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Greeting {
+    pub version: String,
+    /// Those of the image, and of the operator's patch.
+    #[serde(default)]
+    pub variables: BTreeMap<String, String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Hello {
+    pub key: String,
+    pub certificates: Option<String>,
+}
+
+/// The body of the hidden `attach` command.
+#[cfg(target_os = "linux")]
+pub fn attach() -> anyhow::Result<()> {
+    use std::fs::File;
+    use std::io::{self, BufRead, BufReader, Write};
+    use std::os::fd::AsFd;
+    use std::os::linux::net::SocketAddrExt;
+    use std::os::unix::net::{SocketAddr, UnixStream};
+
+    use anyhow::Context;
+    use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+
+    // Cells run as the same user. Until this line, what keeps them out of our /proc entry is that
+    // the image's copy of this program is not readable.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    let mut input = BufReader::new(File::from(io::stdin().as_fd().try_clone_to_owned()?));
+    let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let door = SocketAddr::from_abstract_name(super::specification::DOOR)?;
+    let mut supervisor = UnixStream::connect_addr(&door).context("no supervisor is waiting")?;
+
+    let variables = std::env::vars_os()
+        .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
+        .filter(|(name, _)| !name.starts_with("TAKEBACK_") && !name.starts_with("KUBERNETES_"))
+        .filter(|(_, value)| !value.is_empty())
+        .collect();
+    let greeting = Greeting { version: env!("CARGO_PKG_VERSION").to_owned(), variables };
+    writeln!(output, "{}", serde_json::to_string(&greeting)?)?;
+    let mut line = String::new();
+    input.read_line(&mut line)?;
+    let Hello { key, certificates } = serde_json::from_str(&line)?;
+    if let Some((certificates, mut file)) = certificates
+        .and_then(|certificates| Some((certificates, File::create_new(CERTIFICATES).ok()?)))
+    {
+        file.write_all(certificates.as_bytes())?;
+    }
+    writeln!(supervisor, "{key}")?;
+
+    let mut answers = supervisor.try_clone()?;
+    std::thread::spawn(move || {
+        let _ = relay(&mut input, &mut supervisor);
+        std::process::exit(0)
+    });
+    Ok(relay(&mut answers, &mut output)?)
+}
+
+/// `io::copy` would splice, which holds a pipe's lock while it waits on the socket.
+#[cfg(target_os = "linux")]
+fn relay(from: &mut impl std::io::Read, to: &mut impl std::io::Write) -> std::io::Result<()> {
+    let mut buffer = vec![0; 128 << 10];
+    loop {
+        match from.read(&mut buffer)? {
+            0 => return Ok(()),
+            length => to.write_all(&buffer[..length])?,
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! The byte stream to a pod's supervisor, over the API server's `exec` websocket.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use futures::stream::{SplitSink, SplitStream};
+use futures::{SinkExt, StreamExt};
+use tokio::io::{
+    AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream, ReadHalf, WriteHalf,
+};
+use tokio::time::{interval, sleep, timeout};
+use tokio_tungstenite::tungstenite::Message;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::api::{Api, Socket};
+use super::attach::{Greeting, Hello};
+use super::pod::Pod;
+use super::specification::KEY;
+use crate::guest;
+
+const INPUT: u8 = 0;
+const OUTPUT: u8 = 1;
+const PIECE: usize = 128 << 10;
+
+/// Pings keep load balancers from closing a quiet connection, and show up a dead one.
+const PING_EVERY: Duration = Duration::from_secs(20);
+const SILENCE_LIMIT: Duration = Duration::from_secs(70);
+
+pub(super) struct Connection {
+    pub reader: BufReader<ReadHalf<DuplexStream>>,
+    pub writer: WriteHalf<DuplexStream>,
+    pub variables: BTreeMap<String, String>,
+    /// Dropping it closes the connection. It returns what the command complained of.
+    pub carrier: AbortOnDropHandle<String>,
+}
+
+/// The pod's takeback is another release, whose messages may differ.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the pod runs takeback {0:.40} and this server {ours}. Build the image with this release, \
+     and end older sessions with close_session",
+    ours = env!("CARGO_PKG_VERSION")
+)]
+pub(super) struct OtherVersion(String);
+
+impl Connection {
+    pub(super) async fn open(
+        api: &Arc<Api>,
+        pod: &Pod,
+        certificates: Option<String>,
+    ) -> anyhow::Result<Self> {
+        let socket = api.exec(pod.name(), &[guest::PROGRAM, "attach"]).await?;
+        let (near, far) = tokio::io::duplex(2 * PIECE);
+        let carrier = tokio::spawn(carry(socket, far, api.clone(), pod.clone()));
+        let carrier = AbortOnDropHandle::new(carrier);
+        let (reader, mut writer) = tokio::io::split(near);
+        let mut reader = BufReader::new(reader);
+
+        let mut line = String::new();
+        if (&mut reader).take(1 << 20).read_line(&mut line).await? == 0 {
+            bail!("cannot attach to the pod: {}", carrier.await?);
+        }
+        let Greeting { version, variables } =
+            serde_json::from_str(&line).context("the image was not made by `takeback build`")?;
+        ensure!(version == env!("CARGO_PKG_VERSION"), OtherVersion(version));
+        let hello = Hello { key: pod.annotation(KEY).to_owned(), certificates };
+        writer.write_all(format!("{}\n", serde_json::to_string(&hello)?).as_bytes()).await?;
+        ensure!(reader.read_u8().await.ok() == Some(b'\n'), "the supervisor refused the pod's key");
+        Ok(Self { reader, writer, variables, carrier })
+    }
+}
+
+async fn carry(socket: Socket, stream: DuplexStream, api: Arc<Api>, pod: Pod) -> String {
+    let (sink, messages) = socket.split();
+    let (reader, writer) = tokio::io::split(stream);
+    let mut complaint = Vec::new();
+    tokio::select! {
+        _ = send(reader, sink) => {}
+        _ = receive(messages, writer, &mut complaint) => {}
+        // A deleted pod runs on for a while, and one on a dead node never closes its stream.
+        () = end_of(&api, pod) => {}
+    }
+    String::from_utf8_lossy(&complaint).trim().to_owned()
+}
+
+async fn send(
+    mut reader: ReadHalf<DuplexStream>,
+    mut sink: SplitSink<Socket, Message>,
+) -> anyhow::Result<()> {
+    let mut buffer = vec![INPUT; 1 + PIECE];
+    let mut pings = interval(PING_EVERY);
+    loop {
+        let message = tokio::select! {
+            _ = pings.tick() => Message::Ping(Vec::new().into()),
+            length = reader.read(&mut buffer[1..]) => match length? {
+                0 => return Ok(()),
+                length => Message::binary(buffer[..=length].to_vec()),
+            },
+        };
+        sink.send(message).await?;
+    }
+}
+
+async fn receive(
+    mut messages: SplitStream<Socket>,
+    mut writer: WriteHalf<DuplexStream>,
+    complaint: &mut Vec<u8>,
+) -> anyhow::Result<()> {
+    while let Some(message) = timeout(SILENCE_LIMIT, messages.next()).await? {
+        let Message::Binary(bytes) = message? else { continue };
+        match bytes.split_first() {
+            Some((&OUTPUT, data)) => writer.write_all(data).await?,
+            Some((_, text)) => complaint.extend(text.iter().take(1000 - complaint.len())),
+            None => {}
+        }
+    }
+    Ok(())
+}
+
+async fn end_of(api: &Api, mut pod: Pod) {
+    while !pod.is_over() {
+        match api.next_state(&pod).await {
+            Ok(Some(next)) => pod = next,
+            Ok(None) => return,
+            Err(_) => sleep(Duration::from_secs(5)).await,
+        }
+    }
+}
