@@ -66,6 +66,26 @@ def token_file(tmp_path):
     return path
 
 
+@pytest.fixture(scope="session")
+def cad_server(tmp_path_factory):
+    """One server for all the CAD tests, since importing build123d takes seconds."""
+    workspace, library = (tmp_path_factory.mktemp(name) for name in ("models", "parts"))
+    flags = ["--python", sys.executable, "--workspace", workspace, "--library", library]
+    flags += ["--allowed-dir", tmp_path_factory.getbasetemp(), "--exec-timeout", 100]
+    with connect(stdio([BINARY, "mcp", "--toolsets", "cad", *flags])) as agent:
+        agent.workspace, agent.library = workspace, library
+        agent.execute = lambda code, **more: agent.ok("execute", code=code, **more).text
+        yield agent
+
+
+@pytest.fixture
+def cad(cad_server):
+    """A clean CAD session that has imported build123d."""
+    cad_server.ok("reset")
+    assert cad_server.execute("from build123d import *") == "OK"
+    return cad_server
+
+
 def eventually(check, seconds=30):
     """Waits until `check` returns something true, and returns that."""
     deadline = time.monotonic() + seconds

@@ -63,6 +63,12 @@ impl HostFiles {
         Ok(Self { allowed, home, hidden: resolved(hidden), read_only: resolved(read_only) })
     }
 
+    /// The same protected paths, with this resolved folder as the only one allowed.
+    pub(crate) fn only_within(&self, folder: &Path) -> Self {
+        let (hidden, read_only) = (self.hidden.clone(), self.read_only.clone());
+        Self { allowed: vec![folder.to_owned()], home: None, hidden, read_only }
+    }
+
     pub(crate) fn open(&self, path: &str) -> anyhow::Result<File> {
         let resolved = self.resolve(path, Direction::Upload)?;
         let describe = |error: std::io::Error| match error.kind() {
@@ -166,7 +172,7 @@ impl Replacement {
     }
 }
 
-fn expand(path: &Path) -> std::io::Result<PathBuf> {
+pub(crate) fn expand(path: &Path) -> std::io::Result<PathBuf> {
     match (path.strip_prefix("~"), std::env::home_dir()) {
         (Ok(rest), Some(home)) => Ok(home.join(rest)),
         _ => std::path::absolute(path),

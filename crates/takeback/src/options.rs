@@ -90,12 +90,16 @@ pub(crate) struct Options {
 
     #[command(flatten)]
     pub kubernetes: crate::kubernetes::KubernetesOptions,
+
+    #[command(flatten)]
+    pub cad: crate::tools::cad::CadOptions,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Toolset {
     Core,
     Notebook,
+    Cad,
     All,
 }
 

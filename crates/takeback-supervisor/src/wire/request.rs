@@ -121,6 +121,9 @@ pub struct Call {
 pub enum Place {
     /// In the live process, as a step that `undo` takes back and whose failure is `last_error`.
     Step(OnError),
+    /// A step whose function runs its `code` argument as a cell. Any failure is taken back, so at
+    /// its timeout it gets only a moment to stop.
+    Transaction,
     /// In the live process, for code that changes nothing but caches.
     Live,
     /// In a throw-away copy, which may write files.

@@ -2,6 +2,7 @@
 
 mod admission;
 mod progress;
+mod resources;
 mod stdio;
 
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use rmcp::model::{
     CallToolRequestParams, CallToolResponse, Implementation, JsonObject, ListToolsResult,
     PaginatedRequestParams, ServerCapabilities, ServerConfig,
 };
+use rmcp::model::{ListResourcesResult, ReadResourceRequestParams, ReadResourceResponse};
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 use serde_json::Value;
@@ -44,7 +46,7 @@ pub(crate) type Observer = Arc<dyn Fn(&str, &'static str, Duration) + Send + Syn
 
 impl ServerHandler for Server {
     fn get_info(&self) -> ServerConfig {
-        ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
+        ServerConfig::new(ServerCapabilities::builder().enable_tools().enable_resources().build())
             .with_server_info(Implementation::new("takeback", env!("CARGO_PKG_VERSION")))
             .with_instructions(INSTRUCTIONS)
     }
@@ -59,6 +61,22 @@ impl ServerHandler for Server {
             |tool: &&Tool| policy.as_ref().is_none_or(|policy| !policy.hides(tool.name()));
         let shown = self.app.toolbox.tools().filter(is_shown);
         Ok(ListToolsResult::with_all_items(shown.map(|tool| tool.definition.clone()).collect()))
+    }
+
+    async fn list_resources(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ListResourcesResult, ErrorData> {
+        Ok(resources::list(&self.app.toolbox.documents))
+    }
+
+    async fn read_resource(
+        &self,
+        request: ReadResourceRequestParams,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ReadResourceResponse, ErrorData> {
+        Ok(resources::read(&self.app.toolbox.documents, &request.uri)?.into())
     }
 
     async fn call_tool(

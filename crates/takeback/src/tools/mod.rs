@@ -1,5 +1,6 @@
 //! The toolsets. A tool's handler parses its arguments, calls one thing, and words the reply.
 
+pub(crate) mod cad;
 pub(crate) mod core;
 pub(crate) mod notebook;
 mod reply;
@@ -15,6 +16,14 @@ pub(crate) struct Toolbox {
     tools: Vec<Tool>,
     pub packages: Vec<String>,
     pub preload: Vec<String>,
+    pub documents: Vec<Document>,
+}
+
+/// A page of text, offered as an MCP resource.
+pub(crate) struct Document {
+    pub uri: &'static str,
+    pub name: &'static str,
+    pub markdown: &'static str,
 }
 
 impl Toolbox {
@@ -25,6 +34,9 @@ impl Toolbox {
         core::add_to(&mut toolbox);
         if is_on(Toolset::Notebook) || options.notebook.are_given() {
             notebook::add_to(&mut toolbox, &options.notebook)?;
+        }
+        if is_on(Toolset::Cad) {
+            cad::add_to(&mut toolbox, &options.cad)?;
         }
         Ok(toolbox)
     }

@@ -74,14 +74,43 @@ impl Tool {
         Arguments: DeserializeOwned + JsonSchema,
         Handling: Future<Output = anyhow::Result<Reply>> + Send + 'static,
     {
+        let handler = move |call, arguments| Ok(handler(call, parse(arguments)?).boxed());
+        Self::with_handler::<Arguments>(name, effect, description, Box::new(handler))
+    }
+
+    /// As [`Self::new`], and `timeout` is added too, and handed over beside the other arguments.
+    pub(crate) fn timed<Arguments, Handling>(
+        name: &'static str,
+        effect: Effect,
+        description: &'static str,
+        default: Seconds,
+        handler: impl Fn(Call, Seconds, Arguments) -> Handling + Send + Sync + 'static,
+    ) -> Self
+    where
+        Arguments: DeserializeOwned + JsonSchema,
+        Handling: Future<Output = anyhow::Result<Reply>> + Send + 'static,
+    {
+        let handler = move |call, mut arguments: JsonObject| {
+            let timeout = arguments.shift_remove("timeout").map(Seconds::deserialize).transpose();
+            let timeout = timeout.map_err(|error| anyhow!("Wrong argument `timeout`: {error}."))?;
+            Ok(handler(call, timeout.unwrap_or(default), parse(arguments)?).boxed())
+        };
+        let mut tool =
+            Self::with_handler::<Arguments>(name, effect, description, Box::new(handler));
+        Arc::make_mut(&mut tool.definition.input_schema)["properties"]["timeout"] =
+            json!({"type": "number", "default": default});
+        tool
+    }
+
+    fn with_handler<Arguments: JsonSchema>(
+        name: &'static str,
+        effect: Effect,
+        description: &'static str,
+        handler: Box<Handler>,
+    ) -> Self {
         let schema = input_schema(SchemaSettings::draft2020_12(), |generator| {
             generator.into_root_schema_for::<Arguments>()
         });
-        let handler = move |call, arguments| {
-            let arguments =
-                serde_path_to_error::deserialize(Value::Object(arguments)).map_err(explain)?;
-            Ok(handler(call, arguments).boxed())
-        };
         let mut annotations = ToolAnnotations::new()
             .read_only(effect == Effect::Reads)
             .open_world(effect == Effect::RunsCode);
@@ -90,12 +119,7 @@ impl Tool {
         }
         let definition =
             rmcp::model::Tool::new(name, description, schema).with_annotations(annotations);
-        Self {
-            definition,
-            session: SessionUse::InTurn,
-            handler: Box::new(handler),
-            error_reply: Reply::error,
-        }
+        Self { definition, session: SessionUse::InTurn, handler, error_reply: Reply::error }
     }
 
     /// For a tool whose errors have a shape of their own, wrong arguments included.
@@ -229,6 +253,10 @@ fn input_schema(settings: SchemaSettings, generate: fn(SchemaGenerator) -> Schem
     let properties = schema.entry("properties").or_insert_with(|| json!({}));
     properties["session"] = json!({"type": "string"});
     schema
+}
+
+fn parse<Arguments: DeserializeOwned>(arguments: JsonObject) -> anyhow::Result<Arguments> {
+    serde_path_to_error::deserialize(Value::Object(arguments)).map_err(explain)
 }
 
 fn explain(error: serde_path_to_error::Error<serde_json::Error>) -> anyhow::Error {

@@ -9,10 +9,12 @@ use serde_json::{Value, json};
 use super::{Branch, LastError, State};
 use crate::runtime::caller::Caller;
 use crate::runtime::frozen::Frozen;
-use crate::runtime::kernel::{Done, Ending, Kernel};
+use crate::runtime::kernel::{Done, Ending, GRACE, Kernel};
 use crate::wire::{Call, Cause, Cell, OnError, Outcome, Place, Point, Refusal};
 
 const FREEZE_TIMEOUT: Duration = Duration::from_secs(5);
+/// Enough for Python code to raise, which gives `last_error` its frames.
+const TRANSACTION_GRACE: Duration = Duration::from_millis(20);
 
 struct Job<'a> {
     command: Value,
@@ -20,6 +22,8 @@ struct Job<'a> {
     /// Set for a step, which is to say anything that `undo` takes back.
     on_error: Option<OnError>,
     cell: Option<&'a Cell>,
+    /// The code of a [`Place::Transaction`].
+    transaction: Option<&'a str>,
 }
 
 impl Branch {
@@ -38,6 +42,7 @@ impl Branch {
             timeout: cell.timeout,
             on_error: Some(cell.on_error),
             cell: Some(&cell),
+            transaction: None,
         };
         Ok(self.run(job, caller).await?.0)
     }
@@ -49,6 +54,7 @@ impl Branch {
     ) -> Result<(Outcome, Vec<u8>), Refusal> {
         let on_error = match &call.place {
             Place::Step(on_error) => Some(*on_error),
+            Place::Transaction => Some(OnError::Rollback),
             // Without snapshots there is only the live process to look in.
             Place::Copy(Point::Present) | Place::Look(Point::Present)
                 if self.host.snapshots_off.get().is_some() =>
@@ -61,7 +67,10 @@ impl Branch {
             }
         };
         let command = call_command(&call.function, &call.arguments);
-        self.run(Job { command, timeout: Some(call.timeout), on_error, cell: None }, caller).await
+        let transaction =
+            call.arguments["code"].as_str().filter(|_| matches!(call.place, Place::Transaction));
+        let job = Job { command, timeout: Some(call.timeout), on_error, cell: None, transaction };
+        self.run(job, caller).await
     }
 
     /// Makes sure that a kernel is alive and that `present` has been frozen, or has failed to be.
@@ -120,7 +129,13 @@ impl Branch {
             }
             let (after, descriptor) =
                 if job.on_error.is_some() { self.prepare_snapshot() } else { None }.unzip();
-            match self.live()?.run(&job.command, descriptor, job.timeout, Some(caller)).await {
+            let is_doomed = job.transaction.is_some() && self.present.may_wake();
+            let grace = if is_doomed { TRANSACTION_GRACE } else { GRACE };
+            match self
+                .live()?
+                .run_with_grace(&job.command, descriptor, job.timeout, grace, Some(caller))
+                .await
+            {
                 Ending::Stirred => {
                     job.command["unless_stirred"] = false.into();
                     self.freeze_again().await?;
@@ -128,8 +143,9 @@ impl Branch {
                 ending => break (ending, after),
             }
         };
-        let code = job.cell.map(|cell| (self.next_cell_number(), cell.code.as_str()));
-        let subject = if job.cell.is_some() { "the cell" } else { "the call" };
+        let code = job.cell.map(|cell| cell.code.as_str()).or(job.transaction);
+        let code = code.map(|code| (self.next_cell_number(), code));
+        let subject = if code.is_some() { "the cell" } else { "the call" };
         let failure =
             self.live()?.explain(&ending, &host.settings.limits, job.timeout, subject, code);
         let mut done = match ending {

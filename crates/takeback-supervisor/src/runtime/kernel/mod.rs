@@ -22,6 +22,7 @@ use tokio::task::JoinHandle;
 
 pub(super) use self::ending::Ending;
 use self::ends::Ends;
+pub(super) use self::run::GRACE;
 use super::frozen::Frozen;
 use super::output::Collector;
 use super::processes::{Processes, Tracked};

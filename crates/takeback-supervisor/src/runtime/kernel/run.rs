@@ -13,7 +13,7 @@ use crate::runtime::processes::{kill, ticks_since_boot};
 use crate::wire::Event;
 
 /// How long an interrupted cell has to stop.
-const GRACE: Duration = Duration::from_secs(1);
+pub(in crate::runtime) const GRACE: Duration = Duration::from_secs(1);
 const PROGRESS_EVERY: Duration = Duration::from_millis(500);
 const NEVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
@@ -25,6 +25,18 @@ impl Kernel {
         command: &Value,
         descriptor: Option<OwnedFd>,
         timeout: Option<Duration>,
+        caller: Option<&mut Caller>,
+    ) -> Ending {
+        self.run_with_grace(command, descriptor, timeout, GRACE, caller).await
+    }
+
+    /// `grace` is how long the command has to stop after its timeout.
+    pub(in crate::runtime) async fn run_with_grace(
+        &mut self,
+        command: &Value,
+        descriptor: Option<OwnedFd>,
+        timeout: Option<Duration>,
+        grace: Duration,
         mut caller: Option<&mut Caller>,
     ) -> Ending {
         while self.messages.try_recv().is_ok() {}
@@ -65,7 +77,7 @@ impl Kernel {
                     if interrupted {
                         return self.give_up(timed_out).await;
                     }
-                    (timed_out, interrupted, deadline) = (true, true, Instant::now() + GRACE);
+                    (timed_out, interrupted, deadline) = (true, true, Instant::now() + grace);
                     self.interrupt(started);
                 }
                 () = sleep_until(next_progress) => {

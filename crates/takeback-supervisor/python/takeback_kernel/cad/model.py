@@ -1,0 +1,165 @@
+"""The named objects and the current shape.
+
+They are plain module state, so whatever takes back the process takes them back too.
+"""
+
+import base64
+import io
+import json
+import zlib
+from dataclasses import dataclass, field
+
+from build123d import Builder, Color, Compound, Location, Shape
+from OCP.BinTools import BinTools, BinTools_FormatVersion
+from OCP.TopoDS import TopoDS_Shape
+
+from ..variables import visible
+from . import CadError, geometry
+from .geometry import Json
+
+
+@dataclass
+class Model:
+    objects: dict[str, Shape] = field(default_factory=dict)
+    current: Shape | None = None
+    last_shown: Shape | None = None
+    times_shown: int = 0
+
+    def register(self, name: str | None, shape: Shape) -> None:
+        if name is not None:
+            self.objects[name] = shape
+        self.current = self.last_shown = shape
+        self.times_shown += 1
+
+    def named(self, name: str) -> Shape:
+        if name not in self.objects:
+            raise CadError(f"Unknown object '{name}'. Registered: {list(self.objects)}")
+        return self.objects[name]
+
+    def find(self, name: str) -> Shape:
+        if name:
+            return self.named(name)
+        if self.current is None:
+            raise CadError("No shape in session. Build one with execute first.")
+        return self.current
+
+
+MODEL = Model()
+
+
+def show(shape: object, name: str | None = "shape", *, register: bool = True) -> None:
+    """Make a shape the current shape and, unless told not to, register it under a name."""
+    name = "shape" if name is None else name
+    if not isinstance(name, str) or not name.strip():
+        raise TypeError(f"show() takes one shape and then its name as text, not {name!r}.")
+    found = as_shape(shape)
+    if found is None:
+        raise TypeError(f"show() needs a shape or a builder with a shape in it, not {shape!r}.")
+    MODEL.register(name if register else None, found)
+    if register:
+        print(f"Registered '{name}': {geometry.headline(found)}")
+
+
+def as_shape(value: object) -> Shape | None:
+    if isinstance(value, Builder):
+        value = value._obj
+    if isinstance(value, list | tuple) and value and all(isinstance(v, Shape) for v in value):
+        return Compound(list(value))
+    return value if isinstance(value, Shape) else None
+
+
+def names() -> list[str]:
+    return (["current_shape"] if MODEL.current is not None else []) + list(MODEL.objects)
+
+
+def list_objects() -> list[Json]:
+    return [
+        {"name": name, "volume": geometry.rounded(geometry.volume(s)), **geometry.topology(s)}
+        for name, s in MODEL.objects.items()
+    ]
+
+
+def describe(placed: bool = False) -> Json:
+    """With `placed`, each shape also has what tells a moved or turned part from its old self."""
+
+    def entry(shape: Shape) -> Json:
+        return {**geometry.describe(shape), **(_placement(shape) if placed else {})}
+
+    return {
+        "current_shape": None if MODEL.current is None else entry(MODEL.current),
+        "objects": {name: entry(shape) for name, shape in MODEL.objects.items()},
+    }
+
+
+def overview() -> Json:
+    variables = {
+        name: {"type": type(value).__name__, "volume": geometry.rounded(geometry.volume(value))}
+        for name, value in visible().items()
+        if isinstance(value, Shape)
+    }
+    return {**describe(), "variables": variables}
+
+
+def pack() -> str:
+    """The geometry alone, as text that another process can `unpack`."""
+    current = next((name for name, s in MODEL.objects.items() if s is MODEL.current), None)
+    packed = {
+        "objects": {name: _pack(shape) for name, shape in MODEL.objects.items()},
+        "current": current or (None if MODEL.current is None else _pack(MODEL.current)),
+    }
+    return base64.b64encode(zlib.compress(json.dumps(packed).encode(), 1)).decode()
+
+
+def unpack(text: str) -> None:
+    packed = json.loads(zlib.decompress(base64.b64decode(text)))
+    objects = {name: _unpack(shape) for name, shape in packed["objects"].items()}
+    current = packed["current"]
+    MODEL.current = objects[current] if isinstance(current, str) else current and _unpack(current)
+    MODEL.objects = objects
+
+
+def serialize(shape: Shape) -> bytes:
+    """Triangles are left out, except from faces that have nothing else."""
+    stream = io.BytesIO()
+    if shape:
+        version = BinTools_FormatVersion.BinTools_FormatVersion_CURRENT
+        BinTools.Write_s(shape.wrapped, stream, False, False, version)
+    return stream.getvalue()
+
+
+def _placement(shape: Shape) -> Json:
+    properties = geometry.mass_properties(shape)
+    inertia = properties.MatrixOfInertia()
+    mass = properties.Mass() or 1.0
+    spread = [
+        inertia.Value(row, column) / mass for row in (1, 2, 3) for column in range(1, row + 1)
+    ]
+    balance = [*properties.CentreOfMass().Coord(), *spread, shape.area]
+    return {
+        "center": [geometry.rounded(value) for value in geometry.bounds(shape).center],
+        "balance": [geometry.rounded(value, 5) for value in balance],
+    }
+
+
+def _pack(shape: Shape) -> Json:
+    packed: Json = {"label": shape.label, "color": shape.color and tuple(shape.color)}
+    if shape.children:
+        packed["children"] = [_pack(child) for child in shape.children]
+        packed["location"] = [tuple(part) for part in shape.location]
+    else:
+        packed["brep"] = base64.b64encode(serialize(shape)).decode()
+    return packed
+
+
+def _unpack(packed: Json) -> Shape:
+    shape = Compound()
+    if "children" in packed:
+        shape.children = [_unpack(child) for child in packed["children"]]
+        shape.locate(Location(*map(tuple, packed["location"])))
+    elif packed["brep"]:
+        raw = TopoDS_Shape()
+        BinTools.Read_s(raw, io.BytesIO(base64.b64decode(packed["brep"])))
+        shape = geometry.wrap(raw)
+    shape.label = packed["label"]
+    shape.color = packed["color"] and Color(*packed["color"])
+    return shape

@@ -1,0 +1,124 @@
+//! `export`, `import_cad_file` and `script`.
+
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::choice::{choose, choose_word};
+use super::job::{COPY, Job, LOOK, STEP, value_of};
+use super::location::{Location, with_extension};
+use crate::tools::Reply;
+
+const MOST_IMPORT_BYTES: u64 = 200 << 20;
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct Export {
+    /// In the workspace if relative, else on the host. A missing extension is added.
+    filename: String,
+    /// A comma list of step, stl, 3mf.
+    #[serde(default = "step")]
+    format: String,
+    /// Empty: the current shape. `*`: all objects.
+    #[serde(default)]
+    object_name: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct Import {
+    /// In the workspace if relative, else on the host.
+    path: String,
+    /// Empty: the file's name.
+    #[serde(default)]
+    name: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct Script {
+    /// A file to write it to, instead of returning it.
+    #[serde(default)]
+    save_to: String,
+}
+
+pub(super) async fn export(
+    job: Job,
+    Export { filename, format, object_name }: Export,
+) -> anyhow::Result<Reply> {
+    let (mut formats, mut targets) = (Vec::new(), Vec::new());
+    for format in format.split(',').map(str::trim).filter(|format| !format.is_empty()) {
+        let format = choose_word("format", format, ["step", "stl", "3mf"])?;
+        if !formats.contains(&format) {
+            let extensions: &[&str] = if format == "step" { &["step", "stp"] } else { &[format] };
+            let target = Location::of(&job.call, &with_extension(&filename, extensions)?).await?;
+            target.check_target(&job.call)?;
+            formats.push(format);
+            targets.push(target);
+        }
+    }
+    ensure!(!formats.is_empty(), "No format specified. Use: step, stl, 3mf");
+
+    let arguments = json!({"name": object_name, "formats": formats});
+    let (sizes, bytes): (Vec<usize>, _) = job.fetch(COPY, "export.export", arguments).await?;
+    let (mut rest, mut written) = (&bytes[..], Vec::new());
+    for (target, size) in targets.iter().zip(sizes) {
+        let file = rest.split_off(..size).context("The sandbox sent less than it announced.")?;
+        match target.write(&job.call, file).await {
+            Ok(path) => written.push(path),
+            Err(error) if written.is_empty() => return Err(error),
+            Err(error) => anyhow::bail!("{error:#}\nAlready exported: {}", written.join(", ")),
+        }
+    }
+    Ok(Reply::text(match written.as_slice() {
+        [path] => format!("Exported to {path}"),
+        paths => format!("Exported to:\n{}", paths.join("\n")),
+    }))
+}
+
+pub(super) async fn import_cad_file(
+    job: Job,
+    Import { path, name }: Import,
+) -> anyhow::Result<Reply> {
+    let location = Location::of(&job.call, &path).await?;
+    let [stem, extension] = [Path::file_stem, Path::extension]
+        .map(|part| part(Path::new(&path)).unwrap_or_default().to_string_lossy());
+    let formats = [("step", "step"), ("stp", "step"), ("stl", "stl"), ("3mf", "3mf")];
+    let format = choose("file extension", &extension, &formats)?;
+    let arguments = json!({
+        "path": location.bring_in(&job.call, MOST_IMPORT_BYTES).await?,
+        "format": format,
+        "name": if name.trim().is_empty() { &*stem } else { &name },
+        "shown_as": path,
+    });
+    let (mut outcome, _) = job.run(STEP, "importing.import_file", arguments).await?;
+    let notes = std::mem::take(&mut outcome.notes);
+    Ok(Reply::json(&value_of::<Value>(outcome)?).with_notes(&notes))
+}
+
+pub(super) async fn script(job: Job, Script { save_to }: Script) -> anyhow::Result<Reply> {
+    let program: Program = job.ask(LOOK, "script.program", json!({})).await?;
+    if save_to.is_empty() {
+        let most = job.call.app.options.max_output as usize;
+        ensure!(
+            program.script.chars().count() <= most,
+            "The script is over {most} characters. Give `save_to` to write it to a file."
+        );
+        return Ok(Reply::json(&program));
+    }
+    let path = Location::of(&job.call, &save_to)
+        .await?
+        .write(&job.call, program.script.as_bytes())
+        .await?;
+    Ok(Reply::json(&json!({"script_path": path, "blocks": program.blocks})))
+}
+
+#[derive(Deserialize, Serialize)]
+struct Program {
+    script: String,
+    blocks: usize,
+}
+
+fn step() -> String {
+    "step".to_owned()
+}

@@ -1,0 +1,127 @@
+//! A path given to a CAD tool: in the workspace if it is relative or under `/app`, else on the host.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::ensure;
+use takeback_sandbox::GUEST_WORKSPACE;
+use takeback_session::wire::size;
+use tokio::io::AsyncReadExt;
+
+use crate::tools::Call;
+
+pub(super) enum Location {
+    /// Relative to the workspace.
+    Workspace(String),
+    Host(String),
+}
+
+impl Location {
+    pub(super) async fn of(call: &Call, path: &str) -> anyhow::Result<Self> {
+        ensure!(!path.trim().is_empty(), "The path is empty. Give a file name, such as part.step.");
+        Ok(Self::classify(path, call.session.host_workspace().await?.as_deref()))
+    }
+
+    /// Refuses a host path now, rather than after long work.
+    pub(super) fn check_target(&self, call: &Call) -> anyhow::Result<()> {
+        if let Self::Host(path) = self {
+            call.app.host_files.check_target(path)?;
+        }
+        Ok(())
+    }
+
+    /// Replaces the file whole or not at all, and returns a path that the person can open.
+    pub(super) async fn write(&self, call: &Call, bytes: &[u8]) -> anyhow::Result<String> {
+        let written = match self {
+            Self::Workspace(path) => {
+                call.session.upload(path, bytes).await?;
+                let root = call.session.host_workspace().await?.unwrap_or(GUEST_WORKSPACE.into());
+                root.join(path).components().collect()
+            }
+            Self::Host(path) => {
+                let mut file = call.app.host_files.replace(path)?;
+                file.write(bytes)?;
+                file.finish()?
+            }
+        };
+        Ok(written.display().to_string())
+    }
+
+    pub(super) async fn read(&self, call: &Call, most_bytes: u64) -> anyhow::Result<Vec<u8>> {
+        match self {
+            Self::Workspace(path) => {
+                let download = call.session.download(path, 0, Some(most_bytes)).await?;
+                check_size(path, download.info.size, most_bytes)?;
+                Ok(download.into_bytes().await?)
+            }
+            Self::Host(path) => {
+                let file = call.app.host_files.open(path)?;
+                check_size(path, file.metadata()?.len(), most_bytes)?;
+                let mut bytes = Vec::new();
+                tokio::fs::File::from_std(file).take(most_bytes).read_to_end(&mut bytes).await?;
+                Ok(bytes)
+            }
+        }
+    }
+
+    /// The file's path in the workspace. A host file is copied there, and stays for `script`.
+    pub(super) async fn bring_in(&self, call: &Call, most_bytes: u64) -> anyhow::Result<String> {
+        match self {
+            Self::Workspace(path) => {
+                check_size(path, call.session.file_info(path).await?.size, most_bytes)?;
+                Ok(path.clone())
+            }
+            Self::Host(path) => {
+                let file = call.app.host_files.open(path)?;
+                let metadata = file.metadata()?;
+                check_size(path, metadata.len(), most_bytes)?;
+                let mut version = DefaultHasher::new();
+                (path, metadata.len(), metadata.modified().ok()).hash(&mut version);
+                let name = Path::new(path).file_name().unwrap_or_default().display();
+                let copy = format!(".takeback/imports/{:08x}/{name}", version.finish() as u32);
+                call.session
+                    .upload(&copy, tokio::fs::File::from_std(file).take(most_bytes))
+                    .await?;
+                Ok(copy)
+            }
+        }
+    }
+
+    /// Replies name the workspace by its host path, so that path is understood too.
+    fn classify(path: &str, host_workspace: Option<&Path>) -> Self {
+        let given = PathBuf::from(path);
+        let roots = host_workspace.into_iter().chain([Path::new(GUEST_WORKSPACE)]);
+        let inside = roots.into_iter().find_map(|root| given.strip_prefix(root).ok());
+        match inside {
+            Some(rest) => Self::Workspace(rest.display().to_string()),
+            None if given.is_absolute() => Self::Host(path.to_owned()),
+            None if given.components().next() == Some(Component::Normal("~".as_ref())) => {
+                Self::Host(path.to_owned())
+            }
+            None => Self::Workspace(path.to_owned()),
+        }
+    }
+}
+
+/// Adds the first of `extensions`, unless the path ends in one of them.
+pub(super) fn with_extension(path: &str, extensions: &[&str]) -> anyhow::Result<String> {
+    ensure!(
+        !path.trim().is_empty() && !path.ends_with('/'),
+        "'{path}' is not a file name. Give one, such as part.{}.",
+        extensions[0]
+    );
+    let has = extensions
+        .iter()
+        .any(|extension| path.to_ascii_lowercase().ends_with(&format!(".{extension}")));
+    Ok(if has { path.to_owned() } else { format!("{path}.{}", extensions[0]) })
+}
+
+fn check_size(path: &str, bytes: u64, most_bytes: u64) -> anyhow::Result<()> {
+    ensure!(
+        bytes <= most_bytes,
+        "{path} is {}, over the limit of {}.",
+        size(bytes),
+        size(most_bytes)
+    );
+    Ok(())
+}
