@@ -27,6 +27,10 @@ pub(crate) struct Cli {
 enum Command {
     /// Serve MCP over standard input and output.
     Mcp(Box<Options>),
+    /// Show the main job, through a real MCP connection.
+    Demo(crate::demo::Options),
+    /// Print a script that completes takeback's commands and flags in a shell.
+    Completions { shell: clap_complete::Shell },
     /// Use takeback as a Jupyter kernel.
     #[command(subcommand)]
     Kernel(crate::jupyter::Command),
@@ -58,6 +62,13 @@ pub(crate) fn run() -> anyhow::Result<ExitCode> {
         None => Command::Mcp(Box::new(options)),
     };
     match command {
+        Command::Completions { shell } => {
+            // Straight to a closed pipe, the generator would panic.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "takeback", &mut script);
+            std::io::Write::write_all(&mut std::io::stdout(), &script)?;
+        }
+        Command::Demo(options) => on_one_thread(crate::demo::run(options))?,
         Command::Kernel(command) => on_one_thread(crate::jupyter::run(command))?,
         Command::Doctor(options) => return on_one_thread(crate::doctor::run(*options)),
         Command::Build(options) => crate::images::build(options)?,

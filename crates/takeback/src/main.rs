@@ -2,6 +2,7 @@
 
 mod app;
 mod cli;
+mod demo;
 mod doctor;
 mod host_files;
 mod images;

@@ -1,0 +1,101 @@
+"""Start, warm calls and reset beside a bare ipykernel; a crash; a large transfer."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from .ipykernel_peer import ipykernel
+from .measure import duration, median, ratio, seconds, table, takeback
+from .wire import wire
+
+CELL = "x = 1 + 1; x"
+
+
+def main() -> None:
+    first = alternate(9, [lambda s=start: first_result(s) for start in (ipykernel, wire, takeback)])  # type: ignore[misc]
+    with ipykernel() as kernel, wire() as plain, takeback() as official:
+        sides: list[Any] = [kernel, plain, official]
+
+        def warm(runs: int, pause: float) -> list[float]:
+            timers = [lambda s=side: median(lambda: s.run(CELL), runs, pause) for side in sides]
+            return alternate(5, timers)  # type: ignore[arg-type]
+
+        resets = [
+            lambda: seconds(lambda: (kernel.restart(), kernel.run(CELL))),  # type: ignore[func-returns-value]
+            lambda: median(lambda: (plain.call("reset"), plain.run(CELL)), 5, 0.05),
+            lambda: median(lambda: (official.ok("reset"), official.run(CELL)), 5, 0.05),
+        ]
+        rows = {
+            "Start to first result": first,
+            "Warm call, back to back": warm(200, 0),
+            "Warm call, 100 ms apart": warm(10, 0.1),
+            "Reset and next result": alternate(5, resets),
+        }
+    table(
+        "Against ipykernel",
+        ["", "ipykernel", "takeback", "Ratio", "With the Python MCP client", "Ratio"],
+        [
+            [
+                name,
+                duration(peer),
+                duration(ours),
+                ratio(peer, ours),
+                duration(sdk),
+                ratio(peer, sdk),
+            ]
+            for name, (peer, ours, sdk) in rows.items()
+        ],
+    )
+    table("On its own", ["", "takeback"], [*crash(), *transfer()])
+
+
+def alternate(rounds: int, timers: list[Callable[[], float]]) -> list[float]:
+    """Takes turns, so that a noisy moment falls on every side alike."""
+    results = [[timer() for timer in timers] for _ in range(rounds)]
+    return [statistics.median(times) for times in zip(*results, strict=True)]
+
+
+def first_result(start: Callable[[], AbstractContextManager[Any]]) -> float:
+    began = time.perf_counter()
+    with start() as side:
+        assert side.run(CELL) == "2"
+        return time.perf_counter() - began
+
+
+def crash() -> list[list[str]]:
+    with wire() as server:
+        server.run("import ctypes; heap = [str(n) for n in range(2_100_000)]")
+        resident = int(server.run("import psutil; psutil.Process().memory_info().rss")) >> 20
+
+        def crash_and_use() -> None:
+            server.run("heap.pop(); ctypes.string_at(0)", fails=True)
+            assert server.run("len(heap)") == "2100000"
+
+        took = median(crash_and_use, 15, 0.1)
+    return [[f"Segfault, its reply and the next result, at {resident} MB", duration(took)]]
+
+
+def transfer() -> list[list[str]]:
+    with tempfile.TemporaryDirectory() as folder, wire("--workspace", f"{folder}/app") as server:
+        source = Path(folder, "big")
+        with source.open("wb") as file:
+            file.writelines(bytes([n % 251]) * (1 << 20) for n in range(1024))
+        server.run("pass")
+        before = peak_megabytes(server.pid)
+        up = seconds(lambda: server.call("upload_file", relpath="big", local_path=str(source)))
+        down = seconds(lambda: server.call("download_file", relpath="big", local_path=f"{source}2"))
+        assert Path(f"{source}2").stat().st_size == 1 << 30
+        added = peak_megabytes(server.pid) - before
+    return [
+        ["Upload of 1 GB, and download", f"{duration(up)}, {duration(down)}"],
+        ["What they add to the server's peak memory", f"{added:.1f} MB"],
+    ]
+
+
+def peak_megabytes(pid: int) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024

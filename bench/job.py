@@ -1,0 +1,52 @@
+"""What snapshots cost a real pandas and scikit-learn job, beside ipykernel."""
+
+import statistics
+from typing import Any
+
+from .ipykernel_peer import ipykernel
+from .measure import duration, seconds, table
+from .wire import wire
+
+IMPORTS = """
+import numpy as np, pandas as pd
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import accuracy_score
+from sklearn.model_selection import train_test_split
+"""
+CELLS = [
+    "df = pd.DataFrame(np.random.default_rng(0).normal(size=(400_000, 20))).add_prefix('f')",
+    "df['group'] = df.index % 1000; df['y'] = (df.f0 * df.f1 + df.f2 > 0).astype(int)",
+    "df.describe().shape",
+    "means = df.groupby('group')[['f0', 'f1']].mean().add_suffix('_mean')",
+    "df = df.join(means, on='group').sort_values('f3')",
+    "a, b, ya, yb = train_test_split(df.drop(columns=['y', 'group']), df.y, random_state=0)",
+    "linear = LogisticRegression().fit(a, ya)",
+    "trees = HistGradientBoostingClassifier(max_iter=60, random_state=0).fit(a, ya)",
+    "accuracy_score(yb, linear.predict(b)), accuracy_score(yb, trees.predict(b))",
+]
+HEAPS = {
+    "Empty": "pass",
+    "2 GB of arrays": "heap = [np.ones(1 << 24) for _ in range(16)]",
+    "1 GB of arrays and 1 GB of objects": (
+        "heap = [np.ones(1 << 27), [str(n) for n in range(15_000_000)]]"
+    ),
+}
+
+
+def main() -> None:
+    rows = []
+    for name, heap in HEAPS.items():
+        with ipykernel() as kernel, wire() as server:
+            sides: list[Any] = [kernel, server]
+            for side in sides:
+                side.run(IMPORTS + heap)
+            assert job(kernel) == job(server)
+            times = [[seconds(lambda s=side: job(s)) for side in sides] for _ in range(7)]  # type: ignore[misc]
+        peer, ours = map(statistics.median, zip(*times, strict=True))
+        rows.append([name, duration(peer), duration(ours), f"{ours / peer - 1:+.1%}"])
+    table("A job of nine cells, back to back", ["Heap", "ipykernel", "takeback", "Change"], rows)
+
+
+def job(side: Any) -> list[str]:
+    return [side.run(cell) for cell in CELLS]

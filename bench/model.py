@@ -1,0 +1,168 @@
+"""A random walk over the tools, beside a model of what each call must do.
+
+The property test and the soak share it.
+"""
+
+import copy
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any
+
+from .client import Agent
+
+Namespace = dict[str, Any]
+
+UNDO_STEPS = 20
+NAMES = "abcd"
+CRASHES = ["__import__('ctypes').string_at(0)", "__import__('os')._exit(0)", "raise SystemExit"]
+# Equal lists at one place are aliases, so this shows identity as well as value.
+VIEW = (
+    "[(n, g[n], min(m for m in 'abcd' if g.get(m) is g[n]))"
+    " for g in [globals()] for n in 'abcd' if n in g]"
+)
+
+
+@dataclass
+class Session:
+    present: Namespace = field(default_factory=dict)
+    steps: list[Namespace] = field(default_factory=list)
+    named: dict[str, Namespace] = field(default_factory=dict)
+
+    def move_to(self, namespace: Namespace) -> None:
+        self.steps = [*self.steps, self.present][-UNDO_STEPS:]
+        self.present = namespace
+
+    def after(self, code: str) -> Namespace:
+        namespace = copy.deepcopy(self.present)
+        exec(code, {}, namespace)
+        return namespace
+
+
+class Walk:
+    def __init__(self, agent: Agent, random: Random, slow_faults: int = 0) -> None:
+        """`slow_faults` is how many calls in a thousand hang, which takes over a second each."""
+        self.agent, self.random = agent, random
+        self.sessions = {"default": Session()}
+        self.counts: Counter[str] = Counter()
+        self.calls = 0
+        self.weights = {
+            self.cell: 330,
+            self.exception: 80,
+            self.rollback: 70,
+            self.crash: 70,
+            self.timeout: 15,
+            self.cancel: 15,
+            self.hang: slow_faults,
+            self.undo: 120,
+            self.save: 80,
+            self.restore: 80,
+            self.delete: 20,
+            self.reset: 20,
+            self.fork: 50,
+            self.close: 40,
+        }
+
+    def step(self) -> None:
+        (action,) = self.random.choices(list(self.weights), list(self.weights.values()))
+        self.handle = self.random.choice(list(self.sessions))
+        self.counts[action.__name__] += 1
+        action(self.sessions[self.handle])
+        # Any session, since no call may affect another.
+        self.handle = self.random.choice(list(self.sessions))
+        expected = eval(VIEW, dict(self.sessions[self.handle].present))
+        # Rolled back, so that looking is not a step.
+        _, seen = self.execute(f"print({VIEW}); 1/0", on_error="rollback")
+        assert seen.splitlines()[0] == str(expected), (action.__name__, seen, expected)
+
+    def cell(self, session: Session) -> None:
+        code = self.change(session)
+        assert self.execute(code) == (False, "")
+        session.move_to(session.after(code))
+
+    def exception(self, session: Session) -> None:
+        code = self.change(session)
+        assert self.execute(f"{code}; 1/0")[0]
+        session.move_to(session.after(code))
+
+    def rollback(self, session: Session) -> None:
+        self.taken_back(session, "1/0", on_error="rollback")
+
+    def crash(self, session: Session) -> None:
+        self.taken_back(session, self.random.choice(CRASHES))
+
+    def timeout(self, session: Session) -> None:
+        self.taken_back(session, "__import__('time').sleep(99)", timeout=0.02, on_error="rollback")
+
+    def hang(self, session: Session) -> None:
+        self.taken_back(session, "sum(range(10**13))", timeout=0.02)
+
+    def cancel(self, session: Session) -> None:
+        self.calls += 1
+        code = f"{self.change(session)}; sum(range(10**13))"
+        call = self.agent.start("execute_ipython_cell", code=code, session=self.handle)
+        time.sleep(self.random.uniform(0.001, 0.01))
+        call.cancel()
+
+    def undo(self, session: Session) -> None:
+        steps = self.random.choice([1, 1, 1, 2, 5, 12])
+        assert self.succeeds("undo", steps=steps) == (steps <= len(session.steps))
+        if steps <= len(session.steps):
+            session.present, session.steps = session.steps[-steps], session.steps[:-steps]
+
+    def save(self, session: Session) -> None:
+        name = self.random.choice("xyz")
+        assert self.succeeds("save_snapshot", name=name)
+        session.named[name] = session.present
+
+    def restore(self, session: Session) -> None:
+        name = self.random.choice("xyz")
+        assert self.succeeds("restore_snapshot", name=name) == (name in session.named)
+        if name in session.named:
+            session.move_to(session.named[name])
+
+    def delete(self, session: Session) -> None:
+        name = self.random.choice("xyz")
+        assert self.succeeds("delete_snapshot", name=name) == (name in session.named)
+        session.named.pop(name, None)
+
+    def reset(self, session: Session) -> None:
+        assert self.succeeds("reset")
+        session.move_to({})
+
+    def fork(self, session: Session) -> None:
+        if len(self.sessions) < 5:
+            self.calls += 1
+            name = self.random.choice(["", *session.named])
+            handle = self.agent.ok("fork_session", snapshot=name, session=self.handle).json[
+                "session"
+            ]
+            start = session.named[name] if name else session.present
+            self.sessions[handle] = Session(start, named=dict(session.named))
+
+    def close(self, session: Session) -> None:
+        if self.handle != "default":
+            assert self.succeeds("close_session")
+            del self.sessions[self.handle]
+
+    def change(self, session: Session) -> str:
+        target, number = self.random.choice(NAMES), self.random.randrange(100)
+        choices = [f"{target} = [[{number}]]"]
+        for known in session.present:
+            choices += [f"{known}[0].append({number})", f"{target} = {known}"]
+            choices += [f"{known}.append({number})", f"del {known}"]
+        return self.random.choice(choices)
+
+    def taken_back(self, session: Session, fault: str, **options: Any) -> None:
+        failed, text = self.execute(f"{self.change(session)}; {fault}", **options)
+        assert failed and "State restored to" in text and "older" not in text, text
+
+    def execute(self, code: str, **options: Any) -> tuple[bool, str]:
+        self.calls += 1
+        reply = self.agent.call("execute_ipython_cell", code=code, session=self.handle, **options)
+        return reply.is_error, reply.text
+
+    def succeeds(self, tool: str, **arguments: Any) -> bool:
+        self.calls += 1
+        return not self.agent.call(tool, session=self.handle, **arguments).is_error

@@ -1,0 +1,50 @@
+"""100,000 mixed calls, each checked against a model, while the server's resources are watched."""
+
+import time
+from collections.abc import Iterator
+from random import Random
+
+from .client import Agent
+from .measure import table, takeback
+from .model import UNDO_STEPS, Walk
+
+CALLS = 100_000
+
+
+def main() -> None:
+    with takeback() as agent:
+        walk = Walk(agent, Random(0), slow_faults=1)
+        rows = ([walk.calls, *use] for use in soak(walk, CALLS, 5))
+        table("Soak", ["Calls", "Processes", "Descriptors", "Server KB", "All KB (PSS)"], rows)
+        print(f"\n{', '.join(f'{name} {count}' for name, count in walk.counts.most_common())}")
+
+
+def soak(walk: Walk, calls: int, looks: int) -> Iterator[tuple[int, int, int, int]]:
+    for look in range(1, looks + 1):
+        while walk.calls < calls * look / looks:
+            walk.step()
+        come_to_rest(walk)
+        yield resources(walk.agent)
+
+
+def come_to_rest(walk: Walk) -> None:
+    """One session with a full history and no named snapshot, so that looks can be compared."""
+    for handle, session in list(walk.sessions.items()):
+        walk.handle = handle
+        walk.close(session)
+    walk.handle, session = "default", walk.sessions["default"]
+    while session.named:
+        walk.delete(session)
+    walk.reset(session)
+    for _ in range(UNDO_STEPS + 1):
+        walk.cell(session)
+
+
+def resources(agent: Agent) -> tuple[int, int, int, int]:
+    # Dropped snapshots exit in their own time.
+    count = 0
+    while count != (count := len(agent.processes())):
+        time.sleep(1)
+    processes = agent.processes()
+    memory = [each.memory_full_info().pss >> 10 for each in processes]
+    return count, sum(each.num_fds() for each in processes), memory[0], sum(memory)
