@@ -56,7 +56,8 @@ def wait_for_first_copy(agent: Agent, count: int) -> None:
     """It runs in the background, on a thread that ends when it is done."""
     wait = (
         "import glob, os, time\n"
-        "def threads(): return [open(p).read() for p in glob.glob(f'/proc/{os.getppid()}/task/*/comm')]\n"
+        "names = f'/proc/{os.getppid()}/task/*/comm'\n"
+        "def threads(): return [open(path).read() for path in glob.glob(names)]\n"
         "while 'file-history\\n' in threads(): time.sleep(0.05)"
     )
     agent.run(wait, timeout=30 + count / 100)

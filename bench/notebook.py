@@ -1,7 +1,5 @@
 """The notebook tools beside jupyter-mcp-server: adding a cell, and the same faults on each."""
 
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +12,8 @@ from pathlib import Path
 import nbformat
 from nbformat import v4
 
-from .client import ROOT, Reply, connect, stdio
+from .client import Reply, connect, stdio
+from .environments import environment
 from .jupyter_lab import TOKEN, Lab, start_lab
 from .measure import duration, median, ratio, table, takeback
 
@@ -37,7 +36,8 @@ _names = (f"bench-{number}.ipynb" for number in count())
 
 
 def main() -> None:
-    programs = _install_peer()
+    # It brings JupyterLab. It needs httpx too, and does not say so.
+    programs = environment("jupyter-mcp-server", PEER, "httpx")
     with (
         tempfile.TemporaryDirectory() as folder,
         start_lab(Path(folder), python=str(programs / "python")) as lab,
@@ -115,8 +115,8 @@ def _ours(lab: Lab, size: int, live: bool) -> Iterator[Append]:
 def _peer(lab: Lab, programs: Path, size: int) -> Iterator[Append]:
     # Its log of every request would bury the tables.
     command = ["sh", "-c", 'exec "$0" start 2>/dev/null', programs / "jupyter-mcp-server"]
-    environment = {"JUPYTER_URL": lab.url, "JUPYTER_TOKEN": TOKEN}
-    with _notebook(lab, size) as name, connect(stdio(command, environment)) as agent:
+    variables = {"JUPYTER_URL": lab.url, "JUPYTER_TOKEN": TOKEN}
+    with _notebook(lab, size) as name, connect(stdio(command, variables)) as agent:
         agent.ok("use_notebook", notebook_name=name, notebook_path=name)
         yield lambda code, timeout: agent.start(
             "insert_execute_code_cell", cell_index=-1, cell_source=code, timeout=timeout
@@ -136,15 +136,3 @@ def _notebook(lab: Lab, size: int) -> Iterator[str]:
     finally:
         for kernel in lab.api("kernels"):
             lab.api(f"kernels/{kernel['id']}", "DELETE")
-
-
-def _install_peer() -> Path:
-    """Its own environment, which has JupyterLab too. It needs httpx, and does not say so."""
-    environment = ROOT / ".tools" / PEER.replace("==", "-")
-    if not (environment / "bin/jupyter-mcp-server").exists():
-        uv = ["uv", "--quiet"]
-        create = ["venv", "--clear", "--python", sys.executable, str(environment)]
-        install = ["pip", "install", "--compile-bytecode", "--python", str(environment)]
-        subprocess.run([*uv, *create], check=True)
-        subprocess.run([*uv, *install, PEER, "httpx"], check=True)
-    return environment / "bin"

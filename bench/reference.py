@@ -1,4 +1,4 @@
-"""Writes the tool and flag references from the built binary. A test checks that they are current."""
+"""Writes the tool and flag references from the built binary. A test keeps them current."""
 
 import json
 import re
@@ -73,7 +73,9 @@ def option_rows(text: str) -> list[str]:
     start = r" {2}(?:-\w, | {4})(--[\w-]+(?: <[^>]+>(?:\.\.\.)?)?)"
     entries = re.findall(rf"^{start}(.*(?:\n(?: {{8,}}.*)?)*)", text, re.MULTILINE)
     rows = [(flag, " ".join(meaning.split())) for flag, meaning in entries]
-    return [f"| `{flag}` | {meaning} |" for flag, meaning in rows if flag not in ("--help", "--version")]
+    return [
+        f"| `{flag}` | {meaning} |" for flag, meaning in rows if flag not in ("--help", "--version")
+    ]
 
 
 if __name__ == "__main__":

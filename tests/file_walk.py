@@ -89,12 +89,17 @@ class FileWalk(Walk):
             code, shell = f"P('{path}').write_bytes({literal})", f"{source} > {path}"
         elif kind == "append":
             tree[path] += data
-            code, shell = f"with open('{path}', 'ab') as f: f.write({literal})", f"{source} >> {path}"
+            code, shell = (
+                f"with open('{path}', 'ab') as f: f.write({literal})",
+                f"{source} >> {path}",
+            )
         elif kind == "truncate":
             tree[path][:] = tree[path][:size].ljust(size, b"\0")
             code, shell = f"os.truncate('{path}', {size})", f"truncate -s {size} {path}"
         elif kind == "rename":
-            target = choice([other for other in paths if tree.get(other) is not tree[path]] or [path])
+            target = choice(
+                [other for other in paths if tree.get(other) is not tree[path]] or [path]
+            )
             tree[target] = tree.pop(path)
             code = f"os.rename('{path}', '{target}')"
             shell = f"mv {path} {target}" if path != target else None

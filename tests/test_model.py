@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from file_walk import FileWalk
 
 from bench.model import Walk
 
@@ -13,3 +14,11 @@ def test_the_session_always_agrees_with_the_model(agent, seed):
     for _ in range(250):
         walk.step()
     assert len(walk.counts) >= 10
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_workspace_always_matches_the_model_byte_for_byte(launch, tmp_path, seed):
+    walk = FileWalk(launch("--workspace", tmp_path), random.Random(seed), tmp_path)
+    for _ in range(250):
+        walk.step()
+    assert len(walk.operations) >= 18

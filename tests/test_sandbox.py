@@ -47,7 +47,7 @@ print(shutil.disk_usage("/dev/shm").total >> 20, os.access("/proc/sys/kernel/hos
 
 
 def test_the_kernel_itself_stops_a_flood_of_threads(walled):
-    if KERNEL < ((6, 14) if os.getuid() == 0 else (5, 14)):
+    if ((6, 14) if os.getuid() == 0 else (5, 14)) > KERNEL:
         pytest.skip("this kernel has no such limit")
     text = walled("--max-processes", "64").fail("""
 import threading

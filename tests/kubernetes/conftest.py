@@ -8,9 +8,9 @@ from pathlib import Path
 
 import backends
 import pytest
+from conftest import eventually
 
 from bench.client import ROOT
-from conftest import eventually
 
 from . import cluster as clusters
 from .cluster.credentials import write_kubeconfig

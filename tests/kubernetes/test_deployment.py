@@ -5,11 +5,11 @@ import subprocess
 from contextlib import contextmanager
 
 import httpx2
+from conftest import eventually
 from mcp.client.streamable_http import streamable_http_client
 
 from bench.client import connect
 from bench.server import bearer
-from conftest import eventually
 
 TOKEN = "ann-" * 8
 

@@ -7,7 +7,6 @@ import uuid
 
 import psutil
 import pytest
-
 from conftest import BINARY, eventually
 
 from .cells import ENDLESS, FIND_ATTACHED

@@ -4,9 +4,9 @@ import time
 from contextlib import ExitStack
 
 import pytest
+from conftest import BINARY, eventually
 
 from bench.server import serving
-from conftest import BINARY, eventually
 
 from .cells import ENDLESS, FIND_ATTACHED
 

@@ -1,8 +1,8 @@
 """Sends results and displays to the supervisor, as Jupyter's MIME bundles."""
 
 import base64
-import json
 import math
+from json import dumps
 from typing import Any
 
 from IPython.core.displayhook import DisplayHook
@@ -69,5 +69,5 @@ def _clean(value: Any) -> Any:
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
+        return dumps(value)
     return _clean(value.tolist()) if hasattr(value, "tolist") else value

@@ -28,6 +28,8 @@ _ROOM_FOR_DESCRIPTOR = socket.CMSG_SPACE(_DESCRIPTOR.size)
 # Bound now, because a cell may patch these.
 _write = os.write
 _encode = json.JSONEncoder(default=str).encode
+_encode_unescaped = json.JSONEncoder(default=str, ensure_ascii=False).encode
+_encode_strictly = json.JSONEncoder(default=str, allow_nan=False).encode
 _decode = json.JSONDecoder().decode
 
 
@@ -52,7 +54,7 @@ class Link:
         text = _encode(message)
         if "\\ud" in text:
             # JSON readers refuse half of a surrogate pair.
-            text = json.dumps(message, default=str, ensure_ascii=False)
+            text = _encode_unescaped(message)
         data = text.encode(errors="replace")
         if len(data) > _MOST_TEXT or len(blob) > _MOST_DATA:
             raise ValueError(f"this is too large to send: the limit is {_MOST_TEXT >> 20} MB")
@@ -78,6 +80,11 @@ class Link:
         while len(data) < length:
             data += self.control.recv(length - len(data), socket.MSG_WAITALL) or os._exit(0)
         return data
+
+
+def require_json(value: object) -> None:
+    """The supervisor could not read NaN, and would wait for an answer in vain."""
+    _encode_strictly(value)
 
 
 class _Stream(io.TextIOWrapper):

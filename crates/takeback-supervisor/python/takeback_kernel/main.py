@@ -2,14 +2,13 @@
 
 import gc
 import importlib
-import json
 import os
 import sys
 from typing import Any
 
 from . import errors, process, recovery, snapshot
 from .background import Background
-from .link import Link, Message
+from .link import Link, Message, require_json
 from .shell import Shell
 from .variables import names
 
@@ -71,8 +70,7 @@ class Kernel:
                 value: Any = target(**arguments)
             has_blob = isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], bytes)
             value, blob = value if has_blob else (value, b"")
-            # The supervisor could not read NaN, and would wait for an answer in vain.
-            json.dumps(value, allow_nan=False, default=str)
+            require_json(value)
             self.finish({"value": value}, blob)
         except BaseException as error:
             self.finish(errors.record(error))

@@ -46,7 +46,8 @@ def reseed(seed: int) -> None:
     if "random" in modules:
         modules["random"].seed(seed)
     if "numpy.random" in modules:
-        modules["numpy.random"].seed([seed & 0xFFFF_FFFF, seed >> 32])
+        # It is the same generator as `random`'s, so the same words would give the same numbers.
+        modules["numpy.random"].seed([seed & 0xFFFF_FFFF, seed >> 32, 1])
     if "torch" in modules:
         modules["torch"].manual_seed(seed)
 
