@@ -38,9 +38,9 @@ def main() -> None:
         slowdown = f"{on / off - 1:+.1%}"
         overheads.append((f"{count:,}", duration(off), duration(on), slowdown, duration(first)))
         restores.append((f"{count:,}", duration(peer), duration(ours), ratio(peer, ours)))
-    header = ("Files", "History off", "History on", "Slowed by", "Start and first cell")
+    header = ["Files", "History off", "History on", "Slowed by", "Start and first cell"]
     table("A cell that touches no file", header, overheads)
-    header = ("Files", "`git stash`", "`undo(files=true)`", "Faster by")
+    header = ["Files", "`git stash`", "`undo(files=true)`", "Faster by"]
     table("Taking back one small file", header, restores)
 
 

@@ -17,7 +17,8 @@ class Ipykernel:
 
     def run(self, code: str, timeout: float = 600) -> str:
         """Returns when the kernel is idle again, which is when all of the output is known."""
-        request, texts = self.client.execute(code), []
+        request = self.client.execute(code)
+        texts: list[str] = []
         while True:
             message = self.client.get_iopub_msg(timeout=timeout)
             kind, content = message["msg_type"], message["content"]

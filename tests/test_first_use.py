@@ -39,28 +39,9 @@ def install_python(version):
     """With micromamba where there is one, and otherwise as uv builds it."""
     folder = ROOT / ".tools" / f"python{version}"
     if not list(folder.glob("**/bin/python3")):
-        if shutil.which("micromamba"):
-            command = [
-                "micromamba",
-                "create",
-                "-qy",
-                "-p",
-                folder,
-                "-c",
-                "conda-forge",
-                f"python={version}",
-            ]
-        else:
-            command = [
-                ROOT / ".tools/uv/bin/uv",
-                "python",
-                "install",
-                "--no-bin",
-                "-i",
-                folder,
-                version,
-            ]
-        subprocess.run(command, check=True)
+        conda = ["micromamba", "create", "-qyp", folder, "-c", "conda-forge", f"python={version}"]
+        uv = [ROOT / ".tools/uv/bin/uv", "python", "install", "--no-bin", "-i", folder, version]
+        subprocess.run(conda if shutil.which("micromamba") else uv, check=True)
     return next(folder.glob("**/bin/python3"))
 
 

@@ -17,8 +17,8 @@ def test_the_session_always_agrees_with_the_model(agent, seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_the_workspace_always_matches_the_model_byte_for_byte(launch, tmp_path, seed):
-    walk = FileWalk(launch("--workspace", tmp_path), random.Random(seed), tmp_path)
+def test_the_workspace_always_matches_the_model_byte_for_byte(agent, workspace, seed):
+    walk = FileWalk(agent, random.Random(seed), workspace)
     for _ in range(250):
         walk.step()
     assert len(walk.operations) >= 18

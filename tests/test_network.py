@@ -23,7 +23,7 @@ CLIENTS = {
     "print(httpx.get('{url}/hello', verify=trust).text)",
     "curl": "!curl -sS --cacert ca.pem {url}/hello",
     "git": "!GIT_SSL_CAINFO=ca.pem git clone -q {url}/repository/.git c && cat c/hello; rm -rf c",
-    "pip": "!PIP_CERT=ca.pem pip download -q --retries 0 --no-index -f {url}/simple/greeter/"
+    "pip": "!pip download -q --trusted-host files.localhost --retries 0 --no-index -f {url}/simple/greeter/"
     " greeter && python -m zipfile -e greeter*.whl w && cat w/hello; rm -rf w greeter*.whl",
 }
 GREETING = "greetings from outside"

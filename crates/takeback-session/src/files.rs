@@ -56,7 +56,7 @@ impl Session {
     /// From now on no restore takes this file back, or names it as differing.
     pub async fn exempt_file(&self, path: &str) -> Result<()> {
         let request = Request::Exempt { path: path.to_owned() };
-        Ok(self.request(&request, Some(Duration::ZERO)).await?.answer().await?.0)
+        self.request(&request, Some(Duration::ZERO)).await?.answer().await.map(|((), _)| ())
     }
 
     pub async fn remove_file(&self, path: &str) -> Result<()> {

@@ -1,7 +1,8 @@
 //! A sandbox that is starting, or has started.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
@@ -11,6 +12,8 @@ use tokio::task::AbortHandle;
 
 use crate::sandbox::{Launcher, Sandbox};
 use crate::{Error, Result};
+
+const QUIET: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub(crate) struct Start {
@@ -30,9 +33,16 @@ impl Start {
         F: Future<Output = Result<Sandbox>> + Send + 'static,
     {
         let (latest, progress) = watch::channel(String::new());
+        let logged = Mutex::new(None::<Instant>);
         let report: Report = Arc::new(move |line| {
-            if !line.starts_with("Starting Python") {
+            // An installer prints hundreds of lines. A sign of life now and then is enough.
+            let mut logged = logged.lock().unwrap_or_else(PoisonError::into_inner);
+            if line.starts_with("Starting Python") || logged.is_some_and(|at| at.elapsed() < QUIET)
+            {
+                tracing::debug!("{line}");
+            } else {
                 tracing::info!("{line}");
+                *logged = Some(Instant::now());
             }
             latest.send_replace(line.to_owned());
         });

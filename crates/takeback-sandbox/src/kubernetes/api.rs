@@ -121,7 +121,7 @@ impl Api {
         let version = list["metadata"]["resourceVersion"].as_str().unwrap_or_default().to_owned();
         let listed: Vec<Pod> = serde_json::from_value(list["items"].take())?;
         let listed = listed.into_iter().find(|listed| listed.uid() == pod.uid());
-        Ok(listed.map(|listed| listed.as_of(version)))
+        Ok(listed.map(|listed| listed.unchanged_until(version)))
     }
 
     /// Runs a command in the pod. The first byte of each message names its stream.

@@ -52,7 +52,7 @@ impl Pod {
     }
 
     /// The same pod, known to be unchanged up to a later version of the cluster.
-    pub(super) fn as_of(mut self, version: String) -> Self {
+    pub(super) fn unchanged_until(mut self, version: String) -> Self {
         self.metadata["resourceVersion"] = version.into();
         self
     }

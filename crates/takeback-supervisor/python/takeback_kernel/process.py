@@ -5,13 +5,12 @@ import ctypes
 import faulthandler
 import getpass
 import resource
-import signal
 import sys
 from contextlib import suppress
 from typing import NoReturn
 
 # The supervisor sends this to a cell that will not stop, to learn where it is.
-WHERE_SIGNAL = signal.Signals(16)  # SIGSTKFLT, which nothing else uses.
+WHERE_SIGNAL = 16  # SIGSTKFLT, which nothing else uses, and which Python 3.10 has no name for.
 
 
 def prepare(last_words: int) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 # Mirrors `Wake` in the library.
 REPLACE, BRANCH, COPY, LOOK = 1, 2, 3, 4
+_CLOSE_ON_EXEC = 1
 
 
 class Loss(NamedTuple):
@@ -25,13 +26,17 @@ class Woken(NamedTuple):
 def load(image: bytes) -> None:
     """Where the library cannot be loaded, each `freeze` reports that to the supervisor."""
     global _library
-    with suppress(OSError), open(os.memfd_create("takeback-snapshot"), "wb") as file:
+    libc = ctypes.CDLL(None)
+    # Python's own `memfd_create` is missing from builds made for an old glibc, as conda's are.
+    with (
+        suppress(AttributeError, OSError, ValueError),
+        open(libc.memfd_create(b"takeback-snapshot", _CLOSE_ON_EXEC), "wb") as file,
+    ):
         file.write(image)
         file.flush()
         # The loader knows a library by its path, and a later one could get this number again.
         _library = ctypes.PyDLL(f"/proc/self/fd/../fd/./{file.fileno()}")
     with suppress(ValueError):
-        libc = ctypes.CDLL(None)
         _request.rseq_offset = ctypes.c_ssize_t.in_dll(libc, "__rseq_offset").value
         _request.rseq_size = ctypes.c_uint.in_dll(libc, "__rseq_size").value
 

@@ -1,0 +1,34 @@
+//! The parsers that read untrusted bytes, each with inputs to start from.
+
+mod frames;
+mod mesh;
+mod network;
+mod policy;
+
+#[derive(Clone, Copy)]
+pub struct Target {
+    pub name: &'static str,
+    pub seeds: fn() -> Vec<Vec<u8>>,
+    /// Says whether the input was understood. A panic is a finding.
+    pub read: fn(&[u8]) -> bool,
+}
+
+pub const TARGETS: [Target; 4] = [
+    Target { name: "frames", seeds: frames::seeds, read: frames::read },
+    Target { name: "mesh", seeds: mesh::seeds, read: mesh::read },
+    Target { name: "network", seeds: network::seeds, read: network::read },
+    Target { name: "policy", seeds: policy::seeds, read: policy::read },
+];
+
+fn block_on<T>(work: impl Future<Output = T>) -> T {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build();
+    runtime.expect("a runtime with no I/O").block_on(work)
+}
+
+#[test]
+fn every_seed_is_understood_and_noise_is_not() {
+    for target in TARGETS {
+        assert!((target.seeds)().iter().all(|seed| (target.read)(seed)), "{}", target.name);
+        assert!(!(target.read)(b"\x01 noise"), "{}", target.name);
+    }
+}
