@@ -13,7 +13,7 @@ use crate::sys::{self, PAGE, syscall};
 pub(crate) fn learn() {
     const PRESENT_AND_EXCLUSIVE: u64 = 1 << 63 | 1 << 56;
     let Ok(page_map) = sys::open(b"/proc/self/pagemap", sys::O_RDONLY) else { return };
-    let (mut count, mut pages, mut entries) = (0, 0, [0u8; 4096]);
+    let (mut count, mut pages, mut run_end, mut entries) = (0, 0, 0, [0u8; 4096]);
     for mapping in mappings::all() {
         if mapping.permissions != *b"rw-p" || mapping.length > LARGEST_MAPPING {
             continue;
@@ -31,11 +31,13 @@ pub(crate) fn learn() {
                     // Something other than IPython wrote them, so they say nothing of later cells.
                     return COUNT.store(0, Relaxed);
                 }
-                if count == 0 || RUNS[count - 1][1].load(Relaxed) != address {
+                if count == 0 || run_end != address {
                     RUNS[count][0].store(address, Relaxed);
+                    RUNS[count][1].store(0, Relaxed);
                     count += 1;
                 }
-                RUNS[count - 1][1].store(address + PAGE, Relaxed);
+                RUNS[count - 1][1].fetch_add(PAGE, Relaxed);
+                run_end = address + PAGE;
             }
         }
     }
@@ -44,16 +46,29 @@ pub(crate) fn learn() {
 
 pub(crate) fn copy_ahead() {
     const MADV_POPULATE_WRITE: usize = 23;
-    for [start, end] in &RUNS[..COUNT.load(Relaxed)] {
-        let (start, end) = (start.load(Relaxed), end.load(Relaxed));
-        // SAFETY: this changes no contents, and fails harmlessly on a range that is gone.
-        let _ = unsafe { syscall!(MADVISE, start, end - start, MADV_POPULATE_WRITE) };
+    const PIDFD_SELF: i32 = -10000;
+    let runs = &RUNS[..COUNT.load(Relaxed)];
+    let length = |run: &[AtomicUsize; 2]| run[1].load(Relaxed);
+    // One call for all needs Linux 6.15, and stops at a range that is gone.
+    // SAFETY: a run has the layout of an `iovec`, and this advice changes no contents.
+    let mut done =
+        unsafe { syscall!(PROCESS_MADVISE, PIDFD_SELF, runs, runs.len(), MADV_POPULATE_WRITE, 0) }
+            .unwrap_or(0);
+    for run in runs {
+        if done < length(run) {
+            // SAFETY: this changes no contents, and fails harmlessly on a range that is gone.
+            let _ = unsafe {
+                syscall!(MADVISE, run[0].load(Relaxed), length(run), MADV_POPULATE_WRITE)
+            };
+        }
+        done = done.saturating_sub(length(run));
     }
 }
 
 const MOST_PAGES: usize = 1024;
 const LARGEST_MAPPING: usize = 256 << 20;
 
+/// The start and the length of each run of pages.
 static RUNS: [[AtomicUsize; 2]; MOST_PAGES] =
     [const { [const { AtomicUsize::new(0) }; 2] }; MOST_PAGES];
 static COUNT: AtomicUsize = AtomicUsize::new(0);

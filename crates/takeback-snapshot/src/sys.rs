@@ -88,6 +88,7 @@ pub(crate) mod number {
     pub(crate) const PIPE2: usize = 293;
     pub(crate) const RT_TGSIGQUEUEINFO: usize = 297;
     pub(crate) const RSEQ: usize = 334;
+    pub(crate) const PROCESS_MADVISE: usize = 440;
 }
 
 /// One argument of a system call. A reference stands for its address.

@@ -28,6 +28,9 @@ enum Test {
 /// `mseal`. Later calls, and those of the x32 interface, look as if the kernel lacked them.
 const NEWEST_CALL: u32 = 462;
 
+/// Stands for the caller where a pidfd is expected.
+const PIDFD_SELF: i32 = -10000;
+
 const NAMESPACES: u32 = (libc::CLONE_NEWUSER
     | libc::CLONE_NEWNS
     | libc::CLONE_NEWPID
@@ -49,9 +52,9 @@ pub(super) const ALWAYS: &[Rule] = &[
         libc::SYS_ptrace,
         libc::SYS_process_vm_readv,
         libc::SYS_process_vm_writev,
-        libc::SYS_process_madvise,
         libc::SYS_pidfd_getfd,
     ]),
+    refuse_when(&[libc::SYS_process_madvise], &[Test::IsNot(0, PIDFD_SELF as u32)]),
     // Keyrings have no namespace, and hold the user's secrets.
     refuse(&[libc::SYS_add_key, libc::SYS_keyctl, libc::SYS_request_key]),
     // Common ways into the kernel, which ordinary programs do without.

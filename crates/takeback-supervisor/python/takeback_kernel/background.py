@@ -1,13 +1,13 @@
 """The event loop, which runs between cells as well as in them, and interruption."""
 
+import _signal
 import asyncio
 import functools
 import select
 import selectors
-import signal
 import threading
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from time import process_time_ns, thread_time_ns
 from typing import Any, TypeVar
 
@@ -30,6 +30,7 @@ class Background:
         self._cell: asyncio.Task[Any] | None = None
         self._loop_ran = False
         self._thread_time = 0
+        asyncio.set_event_loop(self.loop)
         self._allow_blocking_runs()
         self._listen_for_interrupts()
 
@@ -37,7 +38,7 @@ class Background:
         while True:
             is_idle = not self.loop._ready and not self.loop._scheduled
             ready = self._events.poll(None if is_idle else 0)
-            if any(source == self._control for source, _ in ready):
+            if self._control in dict(ready):
                 return
             self._loop_ran = True
             self.loop.add_reader(self._control, self.loop.stop)
@@ -59,19 +60,16 @@ class Background:
             and process_time_ns() - thread_time_ns() - self._thread_time > _STIRRED
         )
 
-    @contextmanager
-    def interruptible(self) -> Iterator[None]:
-        """Runs user code, with the loop seeming to run, as it does in a Jupyter cell."""
+    def __enter__(self) -> None:
+        """For user code: it can be interrupted, and the loop seems to run, as in a Jupyter cell."""
         self.was_interrupted = False
         self._listen_for_interrupts()
-        asyncio.set_event_loop(self.loop)
         asyncio._set_running_loop(self.loop)
         self._in_user_code = True
-        try:
-            yield
-        finally:
-            self._in_user_code = False
-            asyncio._set_running_loop(None)
+
+    def __exit__(self, *error: object) -> None:
+        self._in_user_code = False
+        asyncio._set_running_loop(None)
 
     def run_cell(self, cell: Coroutine[Any, Any, T]) -> T:
         """Runs a cell that awaits."""
@@ -90,7 +88,8 @@ class Background:
             self._cell = outer
 
     def _listen_for_interrupts(self) -> None:
-        signal.signal(signal.SIGINT, self._interrupt)
+        # `signal.signal` would also look both handlers up in an enum, by way of two exceptions.
+        _signal.signal(_signal.SIGINT, self._interrupt)
 
     def _interrupt(self, number: int, frame: object) -> None:
         self.was_interrupted = True

@@ -12,10 +12,46 @@ from .link import Message
 
 # What is worth computing for a reader of text and images.
 PLAIN_TYPES = ["text/plain", "text/markdown", "image/png", "image/jpeg", "image/svg+xml"]
+_SIMPLE_KINDS = frozenset((bool, int, str, object))
 
 
 class ResultHook(DisplayHook):
-    shell: Any
+    # As traits, these would cost each cell a validation and a notification. See `shortcut`.
+    shell: Any = None
+    exec_result: Any = None
+
+    def __init__(self, shell: Any, **options: Any) -> None:
+        self.shell = shell
+        super().__init__(shell, **options)
+
+    def note_printers(self) -> None:
+        formatter = self.shell.display_formatter
+        self._formatters = formatter.formatters
+        self._usual_count = len(self._formatters)
+        plain = self._formatters["text/plain"]
+        others = [each for each in self._formatters.values() if each is not plain]
+        others += [formatter.ipython_display_formatter, formatter.mimebundle_formatter]
+        self._text_printers = plain.type_printers
+        self._usual_printers = {kind: self._text_printers.get(kind) for kind in (bool, int, str)}
+        self._other_printers = [each.type_printers for each in others]
+
+    def compute_format_data(self, result: Any) -> Any:
+        """Unless told otherwise, a dozen formatters would agree that a number is its `repr`."""
+        kind = type(result)
+        if (
+            kind in self._usual_printers
+            and self._text_printers.get(kind) is self._usual_printers[kind]
+            and len(self._formatters) == self._usual_count
+            and all(map(_SIMPLE_KINDS.isdisjoint, self._other_printers))
+            and (kind is str or result.bit_length() < 1000)
+        ):
+            return {"text/plain": repr(result)}, {}
+        return super().compute_format_data(result)
+
+    def quiet(self) -> bool:
+        """IPython would tokenize the whole cell, to see whether it ends with a semicolon."""
+        cell = self.shell.history_manager.inputs[0][-1].rstrip()
+        return (cell.endswith(";") or (";" in cell and "#" in cell)) and bool(super().quiet())
 
     def write_output_prompt(self) -> None:
         pass
@@ -26,8 +62,8 @@ class ResultHook(DisplayHook):
 
     def log_output(self, format_dict: Message) -> None:
         """IPython would keep every image that was ever shown."""
-        if history := self.shell.history_manager:
-            history.output_hist_reprs[self.prompt_count] = format_dict.get("text/plain", "")
+        texts = self.shell.history_manager.output_hist_reprs
+        texts[self.prompt_count] = format_dict.get("text/plain", "")
 
     def finish_displayhook(self) -> None:
         self._is_active = False
@@ -54,7 +90,8 @@ class Publisher(DisplayPublisher):
 
 
 def _send(shell: Any, kind: str, data: Message, metadata: Message | None, **more: Any) -> None:
-    output = {"kind": kind, "data": _clean(data), "metadata": _clean(metadata or {}), **more}
+    metadata = _clean(metadata) if metadata else {}
+    output = {"kind": kind, "data": _clean(data), "metadata": metadata, **more}
     shell.link.send({"event": "output", "output": output})
 
 

@@ -24,13 +24,14 @@ _MOST_DATA = 256 << 20
 _LENGTHS = struct.Struct("<II")
 _DESCRIPTOR = struct.Struct("i")
 _ROOM_FOR_DESCRIPTOR = socket.CMSG_SPACE(_DESCRIPTOR.size)
+_RECEIVING = int(socket.MSG_WAITALL | socket.MSG_CMSG_CLOEXEC)
 
 # Bound now, because a cell may patch these.
 _write = os.write
 _encode = json.JSONEncoder(default=str).encode
 _encode_unescaped = json.JSONEncoder(default=str, ensure_ascii=False).encode
 _encode_strictly = json.JSONEncoder(default=str, allow_nan=False).encode
-_decode = json.JSONDecoder().decode
+_decode = json.JSONDecoder().raw_decode
 
 
 class Link:
@@ -43,11 +44,9 @@ class Link:
 
     def receive(self) -> tuple[Message, int | None]:
         """Waits for a command, and returns it with the descriptor that came with it."""
-        header, rights, _, _ = self.control.recvmsg(
-            _LENGTHS.size, _ROOM_FOR_DESCRIPTOR, socket.MSG_WAITALL | socket.MSG_CMSG_CLOEXEC
-        )
+        header, rights, _, _ = self.control.recvmsg(_LENGTHS.size, _ROOM_FOR_DESCRIPTOR, _RECEIVING)
         header += self._read(_LENGTHS.size - len(header))
-        command = _decode(self._read(_LENGTHS.unpack(header)[0]).decode())
+        command, _ = _decode(self._read(_LENGTHS.unpack(header)[0]).decode())
         return command, _DESCRIPTOR.unpack(rights[0][2])[0] if rights else None
 
     def send(self, message: Message, blob: bytes = b"") -> None:

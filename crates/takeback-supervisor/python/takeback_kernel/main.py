@@ -22,6 +22,7 @@ def main(control: int, library: bytes, preload: list[str]) -> None:
     kernel = Kernel(link, library)
     sys.path.insert(0, "")
     failures = _preload(preload)
+    kernel.shell.note_start()
     # The collector writes to every object that it visits, which would copy their pages.
     gc.freeze()
     gc.enable()
@@ -35,6 +36,7 @@ class Kernel:
         self.background = Background(link.control.fileno())
         self.shell = Shell.start(link, self.background)
         self.pid = _getpid()
+        self.has_rehearsed = False
         snapshot.load(library)
         recovery.watch_children()
 
@@ -56,8 +58,7 @@ class Kernel:
                 self.call(command["function"], command["arguments"])
             else:
                 if action == "rehearse":
-                    self.shell.rehearse()
-                    snapshot.learn_hot_pages()
+                    self.rehearse()
                 self.finish({})
             if descriptor is not None:
                 self.freeze(descriptor)
@@ -65,7 +66,7 @@ class Kernel:
     def call(self, function: str, arguments: Message) -> None:
         module, _, name = function.rpartition(".")
         try:
-            with self.background.interruptible():
+            with self.background:
                 target = getattr(importlib.import_module(f"{__package__}.{module}"), name)
                 value: Any = target(**arguments)
             has_blob = isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], bytes)
@@ -74,6 +75,15 @@ class Kernel:
             self.finish({"value": value}, blob)
         except BaseException as error:
             self.finish(errors.record(error))
+
+    def rehearse(self) -> None:
+        """Learns which pages a cell writes. The first time, it fills Python's caches instead."""
+        for _ in range(1 if self.has_rehearsed else 10):
+            self.shell.rehearse()
+        if self.has_rehearsed:
+            snapshot.learn_hot_pages()
+            self.shell.forget_rehearsals()
+        self.has_rehearsed = True
 
     def finish(self, result: Message, blob: bytes = b"") -> None:
         if _getpid() != self.pid:

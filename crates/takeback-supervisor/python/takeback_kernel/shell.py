@@ -16,19 +16,28 @@ from IPython.core import page
 from IPython.core.compilerop import CachingCompiler
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
-from traitlets.config import Config
 
 from . import errors
 from .background import Background
 from .display import PLAIN_TYPES, Publisher, ResultHook
+from .history import History
 from .link import Link, Message
+from .shortcut import Shortcut
 
 
 class Shell(InteractiveShell):
     link: Link
     background: Background
     display_formatter: Any
+    displayhook: Any
     _standard_output: object
+    _shortcut: Shortcut
+    _at_start: list[tuple[Any, Any]]
+    # As traits, these would cost each cell a validation and a notification. See `shortcut`.
+    execution_count = 1
+    last_execution_succeeded = True
+    last_execution_result = None
+    history_manager: Any = None
     # Whether the cell's outputs go to a notebook, which can show every MIME type.
     rich = False
     # Libraries such as pandas look for this to tell a notebook from a terminal.
@@ -37,14 +46,9 @@ class Shell(InteractiveShell):
     @classmethod
     def start(cls, link: Link, background: Background) -> "Shell":
         cls.link, cls.background = link, background
-        config = Config()
-        # Its database would be a thread and a locked file in every snapshot.
-        config.HistoryManager.enabled = False
-        config.HistoryManager.hist_file = ":memory:"
         folder = os.path.join(tempfile.gettempdir(), f"takeback-ipython-{os.getuid()}")
         os.makedirs(folder, mode=0o700, exist_ok=True)
         shell: Shell = cls.instance(
-            config=config,
             ipython_dir=folder,
             colors="nocolor" if _ipython_version() >= 9 else "NoColor",
             compiler_class=_Compiler,
@@ -58,6 +62,9 @@ class Shell(InteractiveShell):
         for name in ("undo", "snapshot", "restore"):
             shell.register_magic_function(_only_alone, magic_name=name)
         warnings.filterwarnings("ignore", "To exit: use 'exit'")
+        warnings.filterwarnings("ignore", "Output cache limit")
+        shell._shortcut = Shortcut(shell)
+        shell.displayhook.note_printers()
         os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
         return shell
 
@@ -68,8 +75,9 @@ class Shell(InteractiveShell):
             formatter.active_types = formatter.format_types if rich else PLAIN_TYPES
         error: BaseException | None
         try:
-            with self.background.interruptible():
-                result = self.run_cell(code, store_history=not silent, silent=silent)
+            with self.background:
+                result = None if silent else self._shortcut.run(code)
+                result = result or self.run_cell(code, store_history=not silent, silent=silent)
             error = result.error_before_exec or result.error_in_exec
         except BaseException as escaped:
             error = escaped
@@ -79,11 +87,27 @@ class Shell(InteractiveShell):
         return errors.record(error, self.background.was_interrupted)
 
     def rehearse(self) -> None:
-        """Takes the path of a cell without leaving a trace."""
-        with self.background.interruptible():
-            self.run_cell("(lambda x: x + 1)(1) and None")
-        self.display_formatter.format(0)
-        linecache.cache.pop(errors.cell_name(self.execution_count), None)
+        code, callbacks = "x = 1 + 1; x", self.events.callbacks
+        if callbacks["pre_run_cell"] or callbacks["post_run_cell"]:
+            # A preloaded module watches cells, and must not take this for one of the user's.
+            self.run_cell(code, store_history=False)
+        else:
+            self.run(code, self.rich, False)
+
+    def forget_rehearsals(self) -> None:
+        for container, copy in self._at_start:
+            container.clear()
+            (container.extend if isinstance(copy, list) else container.update)(copy)
+        self.execution_count, self.last_execution_result = 1, None
+
+    def note_start(self) -> None:
+        history = self.history_manager
+        containers = [self.user_ns, self.user_ns_hidden, vars(self.displayhook), linecache.cache]
+        containers += [*history.inputs, history.output_hist, history.output_hist_reprs]
+        self._at_start = [(container, container.copy()) for container in containers]
+
+    def init_history(self) -> None:
+        self.history_manager = History(self)
 
     def system(self, cmd: str) -> None:
         command = self.var_expand(cmd, depth=1)

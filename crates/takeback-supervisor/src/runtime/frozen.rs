@@ -104,9 +104,13 @@ impl Frozen {
     }
 
     /// Has [`Self::ready`] noticed as soon as it happens, though nobody waits for it yet.
-    pub(super) fn expect_soon(self: &Rc<Self>) {
+    /// Drops `then` at that moment.
+    pub(super) fn expect_soon(self: &Rc<Self>, then: impl Sized + 'static) {
         let frozen = self.clone();
-        tokio::task::spawn_local(async move { frozen.ready().await.is_ok() });
+        tokio::task::spawn_local(async move {
+            let _ = frozen.ready().await;
+            drop(then);
+        });
     }
 
     pub(super) fn pid(&self) -> Option<i32> {

@@ -207,7 +207,6 @@ impl Branch {
     }
 
     fn advance(&mut self, done: &Done, frozen: Option<Rc<Frozen>>, is_cell: bool) {
-        frozen.iter().for_each(Frozen::expect_soon);
         let label = match done.cells {
             cells if cells != self.present.cells => format!("after cell {cells}"),
             _ if is_cell && self.present.cells > 0 => self.present.label.clone(),
@@ -223,7 +222,9 @@ impl Branch {
             files: None,
         };
         let before = std::mem::replace(&mut self.present, state.pinned());
-        self.record_step(before.clone());
+        let oldest = self.record_step(before.clone());
+        // Freeing the oldest snapshot takes a core, which the reply needs more just now.
+        self.present.frozen.iter().for_each(|frozen| frozen.expect_soon(oldest.clone()));
     }
 
     /// If this fails, the older snapshot of the same step stays.

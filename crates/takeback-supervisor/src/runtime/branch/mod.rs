@@ -88,12 +88,12 @@ impl Branch {
         }
     }
 
-    fn record_step(&mut self, before: State) {
+    /// Returns the step that no longer fits.
+    fn record_step(&mut self, before: State) -> Option<State> {
         self.steps.retain(State::may_wake);
         self.steps.push_back(before);
-        if self.steps.len() > self.host.settings.limits.undo_steps {
-            self.steps.pop_front();
-        }
+        let is_full = self.steps.len() > self.host.settings.limits.undo_steps;
+        self.steps.pop_front_if(|_| is_full)
     }
 }
 

@@ -35,6 +35,8 @@ impl Branch {
                 Ok(first) => frozen = Some(first),
                 Err(reason) => drop(host.snapshots_off.set(reason)),
             }
+            // What the rehearsals showed.
+            self.output.finish();
         }
         let state = clean_start(&host, frozen);
         host.clean_start.replace(Some(state.clone().pinned()));
@@ -56,8 +58,9 @@ fn clean_start(host: &Host, frozen: Option<Rc<Frozen>>) -> State {
 
 /// Also proves that a snapshot can be woken on this machine.
 async fn first_snapshot(host: &Host, kernel: &mut Kernel) -> Result<Rc<Frozen>, String> {
-    // The first rehearsal fills IPython's caches. The second shows which pages every cell writes.
-    let _trial = rehearse(host, kernel).await?;
+    // The first rehearsal fills Python's caches. The second shows which pages every cell writes,
+    // and wipes out the traces of both, so it runs whatever came of the first.
+    let _trial = rehearse(host, kernel).await;
     let frozen = rehearse(host, kernel).await?;
     let greeting = Greeting { purpose: Wake::Copy, seed: None, list_names: false };
     let woken = Kernel::wake(host, &frozen, greeting, new_collector(host)).await;
