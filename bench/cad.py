@@ -30,7 +30,8 @@ body -= [Pos(42, y, 6) * CounterBoreHole(2.75, 5, 2.5, depth=6) for y in (10, 30
 body -= Pos(0, 20, 23) * Rot(Y=90) * Cylinder(7, 20)
 show(body, "bracket")
 """
-TIMEOUT = 4
+# build123d-mcp has to import build123d within it, with two seconds to spare.
+TIMEOUT = 10
 NATIVE_HANG = "sum(range(10**13))"
 # An agent thinks between calls, so no server is timed while it tidies up after the last one.
 PAUSE = 0.2
@@ -68,7 +69,8 @@ def speed(server: Server, rounds: int = 5) -> dict[str, float]:
             execute(agent, "import build123d")
 
         for number in range(rounds + 1):
-            assert "Registered" in execute(agent, BRACKET.format(length=60 + number))
+            built = execute(agent, BRACKET.format(length=60 + number))
+            assert "Registered" in built, built
             timed(
                 "First render of a model" if number else "First render after start",
                 partial(render, "iso"),

@@ -1,5 +1,6 @@
 """What snapshots cost a real pandas and scikit-learn job, beside ipykernel."""
 
+import json
 import statistics
 from typing import Any
 
@@ -25,6 +26,7 @@ CELLS = [
     "trees = HistGradientBoostingClassifier(max_iter=60, random_state=0).fit(a, ya)",
     "accuracy_score(yb, linear.predict(b)), accuracy_score(yb, trees.predict(b))",
 ]
+USAGE = "import resource; use = resource.getrusage(0); [use.ru_stime, use.ru_minflt]"
 HEAPS = {
     "Empty": "pass",
     "2 GB of arrays": "heap = [np.ones(1 << 24) for _ in range(16)]",
@@ -38,14 +40,25 @@ def main() -> None:
     rows = []
     for name, heap in HEAPS.items():
         with ipykernel() as kernel, wire() as server:
-            sides: list[Any] = [kernel, server]
-            for side in sides:
-                side.run(IMPORTS + heap)
+            kernel.run(IMPORTS + heap)
+            server.run(IMPORTS + heap)
             assert job(kernel) == job(server)
-            times = [[seconds(lambda s=side: job(s)) for side in sides] for _ in range(7)]  # type: ignore[misc]
-        peer, ours = map(statistics.median, zip(*times, strict=True))
-        rows.append([name, duration(peer), duration(ours), f"{ours / peer - 1:+.1%}"])
-    table("A job of nine cells, back to back", ["Heap", "ipykernel", "takeback", "Change"], rows)
+            runs = [[*measure(kernel), *measure(server)] for _ in range(7)]
+        peer, peer_system, peer_faults, ours, system, faults = map(
+            statistics.median, zip(*runs, strict=True)
+        )
+        profile = [f"{system - peer_system:.2f} s", f"{faults - peer_faults:,.0f}"]
+        rows.append([name, duration(peer), duration(ours), f"{ours / peer - 1:+.1%}", *profile])
+    header = ["Heap", "ipykernel", "takeback", "Change", "Added system time", "Added page faults"]
+    table("A job of nine cells, back to back", header, rows)
+
+
+def measure(side: Any) -> list[float]:
+    """The job's time, and the system time and page faults of its process."""
+    before = json.loads(side.run(USAGE))
+    took = seconds(lambda: job(side))
+    after = json.loads(side.run(USAGE))
+    return [took, after[0] - before[0], after[1] - before[1]]
 
 
 def job(side: Any) -> list[str]:

@@ -5,11 +5,14 @@ import errno
 import os
 import struct
 from contextlib import suppress
+from time import process_time
 from typing import NamedTuple
 
 # Mirrors `Wake` in the library.
 REPLACE, BRANCH, COPY, LOOK = 1, 2, 3, 4
 _CLOSE_ON_EXEC = 1
+# Seconds of processor time. A shorter cell cannot have used and freed much memory.
+_WORTH_TRIMMING = 0.02
 
 
 class Loss(NamedTuple):
@@ -43,6 +46,7 @@ def load(image: bytes) -> None:
 
 def freeze(channel: int, control: int, output: int) -> Woken | None:
     """Returns None in this process, and returns again in each clone that is woken later."""
+    _release_free_memory()
     _request.channel, _request.control, _request.output = channel, control, output
     result = _library.takeback_freeze(_reference) if _library else -errno.ENOSYS
     if result < 0:
@@ -65,6 +69,14 @@ def make_thread_read_only() -> bool:
     return _library is not None and _library.takeback_make_thread_read_only() == 0
 
 
+def _release_free_memory() -> None:
+    """What malloc holds in reserve would be kept by the snapshot, and copied when it is used again."""
+    global _last_freeze
+    if _trim and process_time() - _last_freeze > _WORTH_TRIMMING:
+        _trim(0)
+    _last_freeze = process_time()
+
+
 class _Request(ctypes.Structure):
     _fields_ = (
         ("channel", ctypes.c_int),
@@ -81,3 +93,5 @@ _library: ctypes.PyDLL | None = None
 _request = _Request()
 _reference = ctypes.byref(_request)
 _close = os.close
+_trim = getattr(ctypes.PyDLL(None), "malloc_trim", None)
+_last_freeze = 0.0
