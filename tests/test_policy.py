@@ -61,6 +61,32 @@ def test_a_branch_shares_its_parents_counters_and_undo_refunds_nothing(launch, o
     assert agent.run("1", session=agent.ok("new_session").json["session"]) == "1"
 
 
+def test_a_rule_on_a_path_holds_however_it_is_spelt(launch, operator):
+    operator.write(
+        default="allow",
+        tools={"read_file": {"deny_if": when("args.relpath", "regex", "^private/")}},
+    )
+    agent = launch(*operator.flags)
+    for path in [
+        "private/a",
+        "./private//a",
+        "/app/private/a",
+        "x/../private/a",
+        "../app/private/a",
+    ]:
+        assert agent.error("read_file", relpath=path).startswith("Policy denied"), path
+    assert "File not found" in agent.error("read_file", relpath="public/private/a")
+
+
+def test_a_refusal_gives_the_bound_and_a_reload_warns_of_a_misspelling(launch, operator, capfd):
+    operator.write(tools={CELL: {"require": when("args.timeout", "lte", 300)}})
+    agent = launch(*operator.flags)
+    assert agent.fail("1", timeout=900).endswith("It must be at most 300.")
+    operator.write(tools={CELL: {}, "uplod_file": {}})
+    assert [agent.run("1"), agent.run("2")] == ["1", "2"]
+    assert capfd.readouterr().err.count("has no tool uplod_file") == 1
+
+
 def test_an_edit_hides_a_tool_and_a_bad_edit_is_logged(launch, operator, capfd):
     operator.write(tools={"undoo": {}, CELL: {"deny_if": when("args.cod", "eq", 1)}})
     agent = launch(*operator.flags, mode="legacy")

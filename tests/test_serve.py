@@ -176,6 +176,10 @@ def test_tokens_are_changed_without_a_restart(serve, token_file):
     token_file.write_text("a mistake\n")
     eventually(lambda: "line 1" in server.log)
     assert server.request("GET", "/files/a", "her-second-long-token").text == "hers"
+    token_file.write_text("# nobody\n")
+    eventually(
+        lambda: server.request("GET", "/metrics", "her-second-long-token").status_code == 401
+    )
 
 
 def test_a_new_session_comes_from_the_pool_which_fills_again(serve):

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use serde_json::Value;
 
 use crate::call::count;
-use crate::condition::{ArgumentPath, Condition, Test};
+use crate::condition::{ArgumentPath, Comparison, Condition, Test};
 use crate::{Arguments, Denial};
 
 #[derive(Debug, Default)]
@@ -78,7 +78,7 @@ impl Policy {
         let mut plan = Plan::default();
         for rule in sections().flat_map(|section| &section.rules) {
             match (rule.effect, rule.first_unmet(arguments)?) {
-                (Effect::Require, Some(condition)) => return Err(rule.denial(&condition.path)),
+                (Effect::Require, Some(condition)) => return Err(rule.unmet(condition)),
                 (Effect::Deny, None) => return Err(rule.denial(&"this call")),
                 (Effect::Require, None) if !rule.readings.is_empty() => plan.rules.push(rule),
                 (Effect::Approve, None) => plan.rules.push(rule),
@@ -135,6 +135,21 @@ impl Rule {
     pub(crate) fn denial(&self, subject: &dyn std::fmt::Display) -> Denial {
         let fallback = || format!("{subject} is refused by the rule \"{}\".", self.name);
         Denial::new(&self.name, self.message.clone().unwrap_or_else(fallback))
+    }
+
+    /// Gives a bound, so that the caller can keep to it.
+    fn unmet(&self, condition: &Condition) -> Denial {
+        let mut denial = self.denial(&condition.path);
+        if let (None, Test::Compare(comparison, bound)) = (&self.message, &condition.test) {
+            let relation = match comparison {
+                Comparison::Less => "less than",
+                Comparison::AtMost => "at most",
+                Comparison::Greater => "more than",
+                Comparison::AtLeast => "at least",
+            };
+            denial.message += &format!(" It must be {relation} {bound}.");
+        }
+        denial
     }
 
     /// Every condition is tried, so that an argument of the wrong type refuses in any order.

@@ -107,7 +107,7 @@ impl Pool {
         self.places.clone().try_acquire_owned().map_err(|_| {
             count(&self.counts.refused);
             let message = format!(
-                "The server is full: it runs {} sandboxes (--max-total-sessions). End one of yours with close_session, or try again later.",
+                "The server is full: it is at its limit of sandboxes (--max-total-sessions {}). End one of yours with close_session, or try again later.",
                 self.most
             );
             Refusal::new(Reason::Limit, message).into()

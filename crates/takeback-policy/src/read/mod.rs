@@ -93,7 +93,7 @@ fn read_policy(reader: &mut Reader, root: &Node) -> Option<Policy> {
         .and_then(|node| reader.choice(node, "default", &[("allow", true), ("deny", false)]))
         .unwrap_or(true);
     let hide = reader.list(&top, "hide");
-    let hidden = hide.iter().filter_map(|name| reader.text(name, "a name in hide")).collect();
+    let hidden = hide.iter().filter_map(|node| hidden_name(reader, node)).collect();
 
     let mut policy = Policy { format, allows_unlisted, hidden, ..Policy::default() };
     match format {
@@ -102,6 +102,14 @@ fn read_policy(reader: &mut Reader, root: &Node) -> Option<Policy> {
     }
     index_counters(&mut policy);
     Some(policy)
+}
+
+fn hidden_name(reader: &mut Reader, node: &Node) -> Option<String> {
+    let name = reader.text(node, "a name in hide")?;
+    if name != "*" && name.contains('*') {
+        reader.complain(node, "hide takes no pattern; list each tool, or give \"*\" for all");
+    }
+    Some(name)
 }
 
 /// Only Intercept's format may leave out `default`, which then allows all. So a file is taken to

@@ -177,3 +177,11 @@ fn problems(policy: &str) -> Vec<String> {
     let problems = Policy::parse(policy.as_bytes()).unwrap_err();
     problems.iter().map(|problem| format!("{}: {}", problem.line, problem.message)).collect()
 }
+
+#[test]
+fn a_pattern_in_hide_is_an_error_since_it_would_hide_nothing() {
+    let problems =
+        takeback_policy::Policy::parse(b"version: 1\nhide: ['*', '*_file']").unwrap_err();
+    assert_eq!(problems.len(), 1);
+    assert!(problems[0].message.contains("no pattern"), "{problems:?}");
+}

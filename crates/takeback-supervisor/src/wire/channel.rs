@@ -47,9 +47,12 @@ impl<R: AsyncRead + Unpin> Receiver<R> {
 
     /// Memory follows what really arrives, not what the header claims.
     async fn read(&mut self, length: usize) -> io::Result<Vec<u8>> {
-        let mut bytes = Vec::with_capacity(length.min(1 << 20));
-        if (&mut self.0).take(length as u64).read_to_end(&mut bytes).await? < length {
-            return Err(io::ErrorKind::UnexpectedEof.into());
+        let mut bytes = Vec::new();
+        // Not `read_to_end`: on a `Stream` it would zero all of its spare room before every read.
+        while bytes.len() < length {
+            let start = bytes.len();
+            bytes.resize(length.min(start + (1 << 20)), 0);
+            self.0.read_exact(&mut bytes[start..]).await?;
         }
         Ok(bytes)
     }

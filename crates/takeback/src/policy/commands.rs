@@ -38,10 +38,14 @@ impl PolicyCommand {
         let gate = Gate::open(Settings { policy: Some(&file), ..Settings::default() })?;
         let policy = gate.policy().context("no policy was loaded")?;
         println!("The policy is valid, in {} format.", format_name(&policy));
+        let toolbox = every_tool()?;
+        for doubt in super::guard::unknown_names(&policy, &toolbox) {
+            eprintln!("Unless it is for `takeback proxy`, check {doubt}");
+        }
         let Some(tool) = &tool else { return Ok(ExitCode::SUCCESS) };
 
         let mut arguments = args.unwrap_or_default();
-        if let Ok(own) = every_tool()?.find(tool) {
+        if let Ok(own) = toolbox.find(tool) {
             own.fill_defaults(&mut arguments);
         }
         match gate.admit(&Call::local(tool, &arguments), None) {

@@ -54,6 +54,9 @@ pub(super) async fn run(
     // A child of the server may keep its output open for ever.
     let _ = timeout(GRACE, drained).await;
     let status = server.wait().await?;
+    if !status.success() {
+        tracing::warn!("The server {program} has ended, with {status}.");
+    }
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
     Ok(ExitCode::from(code.unwrap_or(1) as u8))
 }

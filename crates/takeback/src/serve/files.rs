@@ -40,8 +40,9 @@ pub(super) async fn answer(
         Method::POST | Method::PUT => "upload_file",
         Method::DELETE => DELETE_FILE,
         _ => {
-            let refusal = Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "Use GET, POST or DELETE.");
-            return Err(refusal.with(ALLOW, "GET, HEAD, POST, PUT, DELETE"));
+            let allowed = "GET, HEAD, POST, PUT, DELETE";
+            let refusal = Refusal::new(StatusCode::METHOD_NOT_ALLOWED, format!("Use {allowed}."));
+            return Err(refusal.with(ALLOW, allowed));
         }
     };
     let (path, handle) = target(request.uri())?;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use hyper::StatusCode;
 use hyper::header::{AUTHORIZATION, HeaderMap, WWW_AUTHENTICATE};
 use takeback_session::{Pool, Registry, Tenant};
@@ -148,6 +148,8 @@ impl TokenFile {
         let path = path.canonicalize().with_context(cannot)?;
         let version = version(&path);
         let tokens = Tokens::read(&path)?;
+        let is_empty = tokens.grants().is_empty();
+        ensure!(!is_empty, "{}: it holds no token; write one `name:token` a line", cannot());
         tokens.warn_of_short_ones();
         Ok(Self { path, grants: tokens.grants().len(), tokens, version })
     }
@@ -157,7 +159,8 @@ impl TokenFile {
         if std::mem::replace(&mut self.version, version) == version {
             return;
         }
-        match Tokens::read(&self.path) {
+        // Emptying or removing the file is how the last token is withdrawn.
+        match if version.is_some() { Tokens::read(&self.path) } else { Ok(Tokens::default()) } {
             Ok(tokens) => {
                 tokens.warn_of_short_ones();
                 (self.grants, self.tokens) = (tokens.grants().len(), tokens);

@@ -12,6 +12,7 @@ use subtle::ConstantTimeEq;
 const MOST_BYTES: u64 = 1 << 20;
 const GUESSABLE_BELOW: usize = 16;
 
+#[derive(Default)]
 pub(super) struct Tokens(Vec<Entry>);
 
 struct Entry {
@@ -73,7 +74,6 @@ impl Tokens {
             let is_short = token.len() < GUESSABLE_BELOW;
             entries.push(Entry { grant: grant.to_owned(), digest, line, is_short });
         }
-        ensure!(!entries.is_empty(), "it holds no token; write one `name:token` a line");
         Ok(Self(entries))
     }
 }
@@ -146,7 +146,6 @@ mod tests {
             ("a:secret word", "line 1: a token is ASCII"),
             ("a:'secret'", "line 1: write the token without quotes"),
             ("a:secret\n\nb:secret", "lines 1 and 3"),
-            ("# secret", "holds no token"),
         ] {
             let message = format!("{:#}", parse(text.as_bytes()).err().unwrap());
             assert!(message.contains(expected) && !message.contains("secret"), "{message}");

@@ -74,8 +74,9 @@ impl Splitter {
         };
         if let Some(mut message) = self.message.take_if(|message| message.len() >= 8 + json + blob)
         {
-            let blob = message.split_off(8 + json);
-            take(Piece::Message { json: &message[8..], blob });
+            // A blob may be huge, so it is the part that keeps the buffer.
+            let head: Vec<u8> = message.drain(..8 + json).collect();
+            take(Piece::Message { json: &head[8..], blob: message });
         }
     }
 }
