@@ -68,6 +68,20 @@ def test_stl_is_watertight(cad, shape, volume):
     assert mesh.volume == approx(volume, rel=3e-3)
 
 
+def test_an_export_follows_its_extension_and_a_cell_can_use_it_again(cad):
+    cad.execute("result = Box(10, 10, 10)")
+    assert cad.ok("export", filename="cube.stl").text.endswith("/cube.stl")
+    cad.ok("import_cad_file", path="cube.stl")
+    assert "volume=500" in cad.execute(
+        "show(get_object('cube') & Pos(5) * Box(10, 10, 10), 'half')"
+    )
+    cad.ok("save_snapshot", name="exported")
+    cad.run("!rm cube.stl")
+    cad.ok("restore_snapshot", name="exported", files=True)
+    cad.ok("delete_snapshot", name="exported")
+    assert (cad.workspace / "cube.stl").exists()
+
+
 def test_each_format_goes_to_the_host_and_comes_back_as_a_solid(cad, tmp_path):
     cad.execute("show(Box(10, 10, 10) - Box(2, 2, 2) + Pos(20) * Box(1, 1, 1), 'hollow')")
     paths = [f"{tmp_path}/new/part.{extension}" for extension in ("step", "stl", "3mf")]

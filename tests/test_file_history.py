@@ -247,7 +247,7 @@ def test_a_file_over_the_budget_is_reported_twice(launch, workspace):
 def test_with_no_budget_a_restore_of_files_says_so(launch):
     agent = launch("--file-history", "0")
     agent.run("open('a', 'w').close()")
-    assert "Files were not taken back: its disk budget is 0." in agent.ok("undo", files=True).text
+    assert "Files were not taken back: --file-history is 0." in agent.ok("undo", files=True).text
 
 
 def test_on_a_full_disk_cells_run_and_the_history_resumes_later(workspace):

@@ -190,6 +190,35 @@ def test_reset_clears_variables_and_imports_and_keeps_files(agent, workspace):
     assert (workspace / "kept").exists()
 
 
+@pytest.mark.parametrize(
+    ("start", "stopped"),
+    [
+        ("def work():\n    while not os.path.exists('go'): time.sleep(0.05)\n    os.abort()\nthreading.Thread(target=work).start()", "the thread that crashed"),
+        ("async def work():\n    while not os.path.exists('go'): await asyncio.sleep(0.05)\n    os.abort()\ntask = asyncio.create_task(work())", "the background tasks"),
+    ],
+    ids=["thread", "task"],
+)  # fmt: skip
+def test_background_work_that_would_crash_again_is_stopped(agent, workspace, start, stopped):
+    agent.run(f"import asyncio, os, threading, time\n{start}")
+    agent.run("kept = 1")
+    (kernel,) = (each for each in agent.processes() if each.name() == "takeback-kernel")
+    (workspace / "go").touch()
+    eventually(lambda: not kernel.is_running())
+    reply = agent.ok("execute_ipython_cell", code="await asyncio.sleep(0.3); kept")
+    assert reply.text == "1" and stopped in reply.notes
+    agent.crash()
+    assert agent.run("await asyncio.sleep(0.3); kept") == "1"
+
+
+def test_history_can_be_searched_and_rerun(agent):
+    for code in ["ticks = 0", "ticks += 1", "other = 2"]:
+        agent.run(code)
+    assert agent.run("%history -l 2") == "ticks += 1\nother = 2"
+    assert "ticks = 0" in agent.run("%history -g ticks")
+    agent.run("%rerun -g +=")
+    assert agent.run("ticks") == "2"
+
+
 def test_a_crash_between_cells_is_reported_by_the_next(agent, workspace):
     agent.run(
         "import ctypes, os, threading, time\nx = 1\n"

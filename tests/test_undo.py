@@ -231,6 +231,15 @@ def test_a_diff_says_in_a_line_what_changed(agent):
         assert header == "diff: a → current" and line.startswith(f"~ v: {expected}"), change
 
 
+def test_a_diff_sees_reordered_columns_and_rows(agent):
+    agent.run("import pandas as pd; a = pd.DataFrame({'x': range(2000), 'y': 1.5}); b = a.copy()")
+    agent.run("# Keep this.\n%snapshot s  # before the changes")
+    agent.run("a = a[['y', 'x']]; b = b.iloc[::-1]")
+    text = agent.ok("diff_snapshot", snapshot_a="s").text
+    assert "~ a: columns reordered" in text
+    assert "~ b: .index[0] 0 → 1999" in text and "added" not in text
+
+
 def test_a_diff_of_two_snapshots_as_json(agent):
     agent.run("gone = 1; same = [1]")
     agent.ok("save_snapshot", name="a")

@@ -1,7 +1,7 @@
 """Sessions across restarts and replicas of `takeback serve`."""
 
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 from conftest import BINARY, eventually
@@ -89,9 +89,13 @@ def test_a_grant_cannot_reach_anothers_session(replica):
 def test_a_cell_is_taken_back_when_its_server_dies(replica, pods):
     doomed, other = replica(), replica().agent()
     other.run("x = 'before'")
-    doomed.agent().start("execute_ipython_cell", code=ENDLESS)
+    client = ExitStack()
+    client.enter_context(doomed.connect(TOKENS["ann"])).start("execute_ipython_cell", code=ENDLESS)
     eventually(lambda: "began" in pods.run("ls", "/tmp"))
     doomed.process.kill()
+    # Whether the client raises depends on how much of the answer it had.
+    with suppress(Exception):
+        client.close()
     assert other.run("x") == "'before'"
     eventually(lambda: other.run(f"{FIND_ATTACHED}len(attached)") == "1")
 

@@ -65,7 +65,7 @@ impl History {
         let started = Root::new(folder).and_then(|root| {
             history.lock().unreported.recovered = journal::recover(&root);
             if options.budget == 0 {
-                return Err(std::io::Error::other("its disk budget is 0"));
+                return Err(std::io::Error::other("--file-history is 0"));
             }
             let shared = Arc::downgrade(&history.0);
             let thread = thread::Builder::new().name("file-history".into());

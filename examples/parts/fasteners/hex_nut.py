@@ -2,7 +2,7 @@ from build123d import Circle, Part, RegularPolygon, extrude
 
 PART_INFO = {
     "description": "Metric hexagon nut, without its thread",
-    "tags": ["nut", "metric", "hex"],
+    "tags": ["nut", "metric", "hex", "M3", "M4", "M5", "M6", "M8"],
     "parameters": {
         "size": {"type": "str", "default": "M5", "description": "M3, M4, M5, M6 or M8"},
     },

@@ -2,6 +2,7 @@
 
 import _signal
 import asyncio
+import ctypes
 import functools
 import select
 import selectors
@@ -59,6 +60,19 @@ class Background:
             threading.active_count() > 1
             and process_time_ns() - thread_time_ns() - self._thread_time > _STIRRED
         )
+
+    def stop_crashed(self, ident: int | None) -> list[str]:
+        """Keeps background work from crashing a second time, and says what it stopped."""
+        if ident is None:
+            return []
+        # The snapshot still has that work in it.
+        self._loop_ran = True
+        if ident == threading.get_ident():
+            cancelled = [task for task in asyncio.all_tasks(self.loop) if task.cancel()]
+            return ["the background tasks, which were cancelled as one crashed"] * bool(cancelled)
+        raise_in_thread = ctypes.pythonapi.PyThreadState_SetAsyncExc
+        found = raise_in_thread(ctypes.c_ulong(ident), ctypes.py_object(SystemExit))
+        return ["the thread that crashed, which was stopped"] * bool(found)
 
     def __enter__(self) -> None:
         """For user code: it can be interrupted, and the loop seems to run, as in a Jupyter cell."""

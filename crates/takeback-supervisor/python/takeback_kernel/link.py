@@ -5,6 +5,8 @@ and subprocesses, which is what keeps it all in order. Our own messages travel i
 each small enough to be written atomically. ``kernel/pieces.rs`` reads them.
 """
 
+import ctypes
+import errno
 import fcntl
 import io
 import json
@@ -28,6 +30,7 @@ _RECEIVING = int(socket.MSG_WAITALL | socket.MSG_CMSG_CLOEXEC)
 
 # Bound now, because a cell may patch these.
 _write = os.write
+_libc = ctypes.PyDLL(None, use_errno=True)
 _encode = json.JSONEncoder(default=str).encode
 _encode_unescaped = json.JSONEncoder(default=str, ensure_ascii=False).encode
 _encode_strictly = json.JSONEncoder(default=str, allow_nan=False).encode
@@ -48,6 +51,19 @@ class Link:
         header += self._read(_LENGTHS.size - len(header))
         command, _ = _decode(self._read(_LENGTHS.unpack(header)[0]).decode())
         return command, _DESCRIPTOR.unpack(rights[0][2])[0] if rights else None
+
+    def receive_greeting(self) -> Message:
+        """A clone's first message. This keeps the GIL, so that other threads get no turn."""
+
+        def read(length: int) -> bytes:
+            buffer = ctypes.create_string_buffer(length)
+            while (got := _libc.recv(self.control.fileno(), buffer, length, _RECEIVING)) != length:
+                if got >= 0 or ctypes.get_errno() != errno.EINTR:
+                    os._exit(0)
+            return buffer.raw
+
+        greeting: Message = _decode(read(_LENGTHS.unpack(read(_LENGTHS.size))[0]).decode())[0]
+        return greeting
 
     def send(self, message: Message, blob: bytes = b"") -> None:
         text = _encode(message)

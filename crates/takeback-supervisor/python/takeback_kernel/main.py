@@ -94,15 +94,16 @@ class Kernel:
     def freeze(self, channel: int) -> None:
         children, folder = recovery.note_children(), recovery.working_folder()
         woken = snapshot.freeze(channel, self.link.control.fileno(), self.link.output)
+        self.background.mark_still()
         if woken:
             self.pid = _getpid()
-            notes = recovery.recover(woken, children, folder)
-            greeting, _ = self.link.receive()
+            greeting = self.link.receive_greeting()
+            notes = self.background.stop_crashed(greeting["crashed_thread"])
+            notes += recovery.recover(woken, children, folder)
             if greeting["seed"] is not None:
                 recovery.reseed(greeting["seed"])
             listed = names() if greeting["list_names"] else []
             self.link.send({"event": "woke", "notes": notes, "names": listed})
-        self.background.mark_still()
 
 
 def _preload(modules: list[str]) -> list[str]:

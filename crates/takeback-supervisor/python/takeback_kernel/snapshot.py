@@ -70,7 +70,7 @@ def make_thread_read_only() -> bool:
 
 
 def _release_free_memory() -> None:
-    """What malloc holds in reserve would be kept by the snapshot, and copied when it is used again."""
+    """The snapshot would keep malloc's reserve, which must then be copied to be used again."""
     global _last_freeze
     if _trim and process_time() - _last_freeze > _WORTH_TRIMMING:
         _trim(0)

@@ -60,6 +60,11 @@ def show(shape: object, name: str | None = "shape", *, register: bool = True) ->
         print(f"Registered '{name}': {geometry.headline(found)}")
 
 
+def get_object(name: str = "") -> Shape:
+    """A registered shape, such as a part that was loaded or imported, or else the current one."""
+    return MODEL.find(name)
+
+
 def as_shape(value: object) -> Shape | None:
     if isinstance(value, Builder):
         value = value._obj

@@ -18,6 +18,7 @@ from .model import MODEL, serialize
 
 # How far a mesh may stray from its surface: as a share of the scene's size, and in radians.
 _QUALITIES = {"standard": (6e-4, 0.3), "high": (1.5e-4, 0.15)}
+_DARKEST = 0.5
 _MOST_LEAVES = 200
 _MOST_TRIANGLES = 4_000_000
 
@@ -86,7 +87,12 @@ def _split(part: _Part) -> list[_Part]:
 
 
 def _css(color: Color | None) -> str | None:
-    return None if color is None else "#" + bytes(round(c * 255) for c in color)[:3].hex()
+    if color is None:
+        return None
+    channels = list(color)[:3]
+    # Edges are drawn in black, and would not show on bd_warehouse's dark steel.
+    lift = max(_DARKEST - max(channels), 0)
+    return "#" + bytes(round((channel + lift) * 255) for channel in channels).hex()
 
 
 def _encode(parts: list[_Part], quality: str) -> tuple[list[str], bytes]:

@@ -18,9 +18,11 @@ from build123d import *
 try:
     show
 except NameError:  # Outside takeback.
+    _shown = {}
+    get_object = lambda name="": _shown[name]
 
     def show(shape, name="shape", register=True):
-        pass
+        _shown[""] = _shown[name if register else ""] = getattr(shape, "_obj", shape)
 """
 
 _READ_GEOMETRY = """\

@@ -6,7 +6,7 @@ from . import booleans, cells, export, features, holes, importing, library, meas
 
 __all__ = ["export", "features", "holes", "importing", "library", "measure", "scene"]
 
-# As a builtin, `show` outlives `del` and `%reset`, and is not listed among the user's variables.
-vars(builtins)["show"] = model.show
+# As builtins, they outlive `del` and `%reset`, and are not listed among the user's variables.
+vars(builtins).update(show=model.show, get_object=model.get_object)
 booleans.watch()
 cells.watch()

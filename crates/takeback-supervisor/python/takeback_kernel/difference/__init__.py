@@ -75,6 +75,9 @@ def _changes(
     if old.size != new.size:
         found = True
         yield f"{where}{old.size} → {new.size}"
+    if new.is_ordered and old.parts.keys() == new.parts.keys() and [*old.parts] != [*new.parts]:
+        found = True
+        yield f"{where}columns reordered"
     for label in [*new.parts, *(label for label in old.parts if label not in new.parts)]:
         # A label that starts with a space names a run of elements, which is no part of a path.
         is_run = label.startswith(" ")

@@ -27,6 +27,8 @@ class Node(NamedTuple):
     parts: dict[str, Part] | None = None
     # Whether equal parts make equal values.
     is_whole: bool = True
+    # Whether the order of the parts matters, as that of a table's columns does.
+    is_ordered: bool = False
 
 
 class Tree:
@@ -94,16 +96,18 @@ def _take_apart(value: Any, node: Node) -> tuple[Node, dict[str, Any] | None]:
         node = node._replace(form=kind, is_whole=len(columns) == value.shape[1])
         if not len(value) or not columns:
             return node, None
-        return node._replace(form=f"{kind} {len(value)}"), {
-            **columns,
-            ".index": value.index.to_numpy(),
-        }
+        parts = {".index": value.index.to_numpy(), **columns}
+        return node._replace(form=f"{kind} {len(value)}", is_ordered=True), parts
     if (library, kind) in (("polars", "DataFrame"), ("pyarrow", "Table")):
         names = value.columns if library == "polars" else value.column_names
-        return node._replace(form=f"{kind} {len(value)}"), {f"[{n!r}]": value[n] for n in names}
+        node = node._replace(form=f"{kind} {len(value)}", is_ordered=True)
+        return node, {f"[{n!r}]": value[n] for n in names}
     if library in ("pandas", "polars", "pyarrow") and kind in ("Series", "ChunkedArray"):
         labels = value.index if library == "pandas" else range(len(value))
         form = f"{kind} {getattr(value, 'dtype', '')}"
+        if library == "pandas":
+            # Elements are named by their labels, so those must line up.
+            form += digest(value.index.to_numpy()).hex()
         return _elements(node, form, value.to_numpy(), lambda at: f"[{_plain(labels[at])!r}]")
     if library == "torch" and hasattr(value, "detach"):
         value = value.detach().cpu().numpy()
@@ -149,6 +153,7 @@ def _summary(value: Any) -> str:
     facts = describe(value)
     if "shape" in facts:
         return f"{facts['type']} {tuple(facts['shape'])} {facts.get('dtype', '')}".rstrip()
-    if facts.get("length", 0) > 6 and not isinstance(value, str):
+    is_model = hasattr(type(value), "get_params")
+    if facts.get("length", 0) > 6 and not isinstance(value, str) and not is_model:
         return f"{facts['type']} of {facts['length']:,}"
     return str(facts["value"])

@@ -91,6 +91,7 @@ impl Branch {
                 .kernel
                 .as_ref()
                 .and_then(|kernel| kernel.describe_death(limits, "background work").summary);
+            self.crashed_thread = self.kernel.as_ref().and_then(Kernel::crashed_thread);
             let restored = self.go_back_to(self.present.clone(), false).await?;
             self.notes.push(format!(
                 "Between cells, Python ended. {} {restored}",

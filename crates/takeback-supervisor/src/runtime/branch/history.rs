@@ -68,7 +68,7 @@ impl Branch {
                 "Cannot branch while {path} is locked for writing: both sessions would write to it. Close it or commit, then branch."
             )));
         }
-        let greeting = Greeting { purpose: Wake::Branch, seed: state.seed, list_names: false };
+        let greeting = Greeting::new(Wake::Branch, state.seed);
         let mut child = Self::new(self.host.clone(), state);
         let woken = Kernel::wake(&self.host, &frozen, greeting, child.output.clone()).await;
         let (kernel, woke) =

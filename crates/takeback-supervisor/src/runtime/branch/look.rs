@@ -110,7 +110,7 @@ impl Branch {
         let frozen =
             state.frozen.as_ref().ok_or_else(|| Refusal::other("There is no snapshot to copy."))?;
         let (_pin, _vigil) = (frozen.pin(), host.watchdog.vigil());
-        let greeting = Greeting { purpose, seed: state.seed, list_names: false };
+        let greeting = Greeting::new(purpose, state.seed);
         let woken = Kernel::wake(host, frozen, greeting, output.clone()).await;
         let (mut copy, _) = woken.map_err(|error| {
             Refusal::other(format!("A copy of the session did not start: {error}."))

@@ -7,7 +7,10 @@ use crate::wire::{Cause, Cell, Failure, Outcome, Point, Raised, Refusal, list};
 impl Branch {
     /// None for any other cell.
     pub(super) async fn run_magic(&mut self, cell: &Cell, caller: &mut Caller) -> Option<Outcome> {
-        let line = cell.code.trim().strip_prefix('%').filter(|line| !line.contains('\n'))?;
+        let is_code = |line: &&str| !line.is_empty() && !line.starts_with('#');
+        let mut lines = cell.code.lines().map(str::trim).filter(is_code);
+        let line = lines.next()?.strip_prefix('%').filter(|_| lines.next().is_none())?;
+        let line = line.split_once(" # ").map_or(line, |(line, _comment)| line);
         let (magic, argument) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
         let files = argument.split_whitespace().any(|word| word == "--files");
         let argument = argument.replacen("--files", "", usize::from(files));

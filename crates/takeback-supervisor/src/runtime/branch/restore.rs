@@ -23,8 +23,11 @@ impl Branch {
             self.settle().await?;
             return self.go_back(self.present.clone(), true, true).await;
         }
+        if steps == 0 {
+            return Err(Refusal::other("Give 1 or more steps to undo."));
+        }
         self.steps.retain(State::may_wake);
-        let Some(index) = self.steps.len().checked_sub(steps).filter(|_| steps > 0) else {
+        let Some(index) = self.steps.len().checked_sub(steps) else {
             let message = match (self.steps.len(), self.steps.front()) {
                 (1, Some(oldest)) => format!(
                     "Cannot undo {steps} steps: undo reaches 1 step back, to {}.",
@@ -107,7 +110,11 @@ impl Branch {
                 if let Some(dying) = self.dying.take_if(|_| ready.claims_anything) {
                     wait_for_exit(&dying).await;
                 }
-                let greeting = Greeting { purpose: Wake::Replace, seed: state.seed, list_names };
+                let greeting = Greeting {
+                    list_names,
+                    crashed_thread: self.crashed_thread.take(),
+                    ..Greeting::new(Wake::Replace, state.seed)
+                };
                 if let Ok((kernel, woke)) =
                     Kernel::wake(&self.host, frozen, greeting, self.output.clone()).await
                 {

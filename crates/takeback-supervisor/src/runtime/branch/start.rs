@@ -62,7 +62,7 @@ async fn first_snapshot(host: &Host, kernel: &mut Kernel) -> Result<Rc<Frozen>, 
     // and wipes out the traces of both, so it runs whatever came of the first.
     let _trial = rehearse(host, kernel).await;
     let frozen = rehearse(host, kernel).await?;
-    let greeting = Greeting { purpose: Wake::Copy, seed: None, list_names: false };
+    let greeting = Greeting::new(Wake::Copy, None);
     let woken = Kernel::wake(host, &frozen, greeting, new_collector(host)).await;
     woken.map_err(|error| format!("a trial snapshot would not wake: {error}"))?;
     Ok(frozen)

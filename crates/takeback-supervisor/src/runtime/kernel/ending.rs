@@ -76,6 +76,13 @@ impl Kernel {
         self.last_words(self.death(limits, subject), None)
     }
 
+    /// The `ident` of the thread that crashed, which is the same in every clone.
+    pub(in crate::runtime) fn crashed_thread(&self) -> Option<u64> {
+        let dump = String::from_utf8_lossy(&self.ends.last_words.borrow()).into_owned();
+        let (_, rest) = dump.split_once("Fatal Python error")?.1.split_once("Current thread 0x")?;
+        u64::from_str_radix(rest.split(' ').next()?, 16).ok()
+    }
+
     fn death(&self, limits: &Limits, subject: &str) -> Death {
         let status = self.process.status();
         let (cause, name, what, advice) = match (

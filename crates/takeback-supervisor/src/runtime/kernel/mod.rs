@@ -87,6 +87,14 @@ pub(super) struct Greeting {
     pub purpose: Wake,
     pub seed: Option<u64>,
     pub list_names: bool,
+    /// A thread that has crashed since the snapshot, and would do so again unless it is stopped.
+    pub crashed_thread: Option<u64>,
+}
+
+impl Greeting {
+    pub(super) fn new(purpose: Wake, seed: Option<u64>) -> Self {
+        Self { purpose, seed, list_names: false, crashed_thread: None }
+    }
 }
 
 impl Kernel {
@@ -122,27 +130,35 @@ impl Kernel {
     pub(super) async fn wake(
         host: &Host,
         frozen: &Frozen,
-        greeting: Greeting,
+        mut greeting: Greeting,
         output: Rc<Collector>,
     ) -> io::Result<(Self, Woke)> {
-        let ([control, their_control], [reader, writer]) = plumbing()?;
-        let before = Instant::now();
-        let pid = frozen.wake(greeting.purpose, [their_control.as_fd(), writer.as_fd()]).await?;
-        drop((their_control, writer));
-        let mut kernel =
-            Self::adopt(host, host.processes.track_kernel(pid, before), control, reader, output)?;
-        let probe = async {
-            kernel
-                .send(&json!({"seed": greeting.seed, "list_names": greeting.list_names}), None)
-                .await
-                .ok()?;
-            kernel.next_message().await
-        };
-        match tokio::time::timeout(WAKE_DEADLINE, probe).await {
-            Ok(Some((Message::Woke(woke), _))) => Ok((kernel, woke)),
-            Ok(_) => Err(io::Error::other("its clone died as it woke")),
-            Err(_) => Err(io::Error::other("its clone did not answer")),
+        for _ in 0..3 {
+            let ([control, their_control], [reader, writer]) = plumbing()?;
+            let before = Instant::now();
+            let pid =
+                frozen.wake(greeting.purpose, [their_control.as_fd(), writer.as_fd()]).await?;
+            drop((their_control, writer));
+            let process = host.processes.track_kernel(pid, before);
+            let mut kernel = Self::adopt(host, process, control, reader, output.clone())?;
+            let Greeting { seed, list_names, crashed_thread, .. } = greeting;
+            let message =
+                json!({"seed": seed, "list_names": list_names, "crashed_thread": crashed_thread});
+            let probe = async {
+                // If it has died already, its last words are still wanted.
+                let _ = kernel.send(&message, None).await;
+                kernel.next_message().await
+            };
+            match tokio::time::timeout(WAKE_DEADLINE, probe).await {
+                Ok(Some((Message::Woke(woke), _))) => return Ok((kernel, woke)),
+                Ok(_) => greeting.crashed_thread = kernel.crashed_thread(),
+                Err(_) => return Err(io::Error::other("its clone did not answer")),
+            }
+            if greeting.crashed_thread.is_none() {
+                break;
+            }
         }
+        Err(io::Error::other("its clone died as it woke"))
     }
 
     pub(super) fn is_alive(&self) -> bool {

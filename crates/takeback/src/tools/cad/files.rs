@@ -18,7 +18,7 @@ const MOST_IMPORT_BYTES: u64 = 200 << 20;
 pub(super) struct Export {
     /// In the workspace if relative, else on the host. A missing extension is added.
     filename: String,
-    /// A comma list of step, stl, 3mf.
+    /// A comma list of step, stl, 3mf. The default gives way to the filename's extension.
     #[serde(default = "step")]
     format: String,
     /// Empty: the current shape. `*`: all objects.
@@ -46,6 +46,11 @@ pub(super) async fn export(
     job: Job,
     Export { filename, format, object_name }: Export,
 ) -> anyhow::Result<Reply> {
+    // Whoever names `part.stl` and leaves the format alone does not want `part.stl.step`.
+    let extension = Path::new(&filename).extension().unwrap_or_default().to_ascii_lowercase();
+    let named =
+        extension.to_str().filter(|named| format == step() && ["stl", "3mf"].contains(named));
+    let format = named.unwrap_or(&format);
     let (mut formats, mut targets) = (Vec::new(), Vec::new());
     for format in format.split(',').map(str::trim).filter(|format| !format.is_empty()) {
         let format = choose_word("format", format, ["step", "stl", "3mf"])?;

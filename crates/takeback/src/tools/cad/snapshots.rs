@@ -21,6 +21,9 @@ pub(super) struct Restore {
     /// all, or geometry to leave the variables as they are.
     #[serde(default = "all")]
     scope: String,
+    /// Take back files in /app too.
+    #[serde(default)]
+    files: bool,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -49,13 +52,14 @@ pub(super) async fn save_snapshot(job: Job, Name { name }: Name) -> anyhow::Resu
 
 pub(super) async fn restore_snapshot(
     job: Job,
-    Restore { name, scope }: Restore,
+    Restore { name, scope, files }: Restore,
 ) -> anyhow::Result<Reply> {
     let everything = choose("scope", &scope, &[("all", true), ("geometry", false)])?;
+    anyhow::ensure!(everything || !files, "`files` needs scope=\"all\".");
     let snapshot = Point::Named(name.clone());
     let restoring = async {
         if everything {
-            return Ok(job.call.session.restore(snapshot).await?.to_string());
+            return Ok(job.call.session.restore_with(snapshot, files).await?.to_string());
         }
         let packed: String = job.ask(Place::Look(snapshot), "model.pack", json!({})).await?;
         job.ask::<()>(STEP, "script.restore_geometry", json!({"snapshot": name, "packed": packed}))

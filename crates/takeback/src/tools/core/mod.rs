@@ -28,8 +28,8 @@ pub(super) fn add_to(toolbox: &mut Toolbox) {
             "execute_ipython_cell",
             RunsCode,
             "Run Python in stateful IPython, in /app: magics, !shell, !pip install, top-level await. \
-             Returns the output, the last value and plots. A cell that crashes, hangs or runs out of \
-             memory is taken back, and all earlier state is kept.",
+             Returns the output, the last value and plots. A cell that crashes, will not stop or runs \
+             out of memory is taken back, and all earlier state is kept.",
             execute::execute_ipython_cell,
         )
         .with_output_schema(cell_result),
