@@ -23,7 +23,8 @@ class FileWalk(Walk):
 
     def step(self):
         super().step()
-        assert self.found() == self.expected()
+        found, expected = self.found(), self.expected()
+        assert found == expected, [n for n in found | expected if found.get(n) != expected.get(n)]
 
     def cell(self, session):
         self.files.move_to(self.work())

@@ -304,3 +304,11 @@ def is_running(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     return False
+
+
+def test_a_write_through_a_new_mapping_is_rolled_back(agent, workspace):
+    agent.run("import mmap, time; open('a', 'w').write('old'); time.sleep(0.05)")
+    agent.run("pass")
+    code = "with open('a', 'r+b') as f: view = mmap.mmap(f.fileno(), 0)\nview[:] = b'new'; 1/0"
+    agent.fail(code, on_error="rollback_files")
+    assert (workspace / "a").read_text() == "old"

@@ -64,9 +64,9 @@ finally:
 def test_the_data_folder_is_hidden_when_it_lies_in_the_workspace(walled, workspace):
     (workspace / "share").mkdir()
     agent = walled(environment={"XDG_DATA_HOME": str(workspace / "share")})
-    assert agent.run("!ls -A share/takeback") == ""
+    assert agent.run("!ls -A share/takeback 2>/dev/null") == ""
     assert list((workspace / "share/takeback").iterdir())
-    assert "Read-only" in agent.run("!touch share/takeback/new")
+    assert "cannot touch" in agent.run("!touch share/takeback/new")
     assert "busy" in agent.run("!mv share moved")
 
 

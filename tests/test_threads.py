@@ -46,6 +46,8 @@ WORKLOADS = {
         "class Quiet(http.server.SimpleHTTPRequestHandler):\n"
         "    def log_message(self, *arguments): pass\n"
         "server = http.server.ThreadingHTTPServer(('127.0.0.1', 0), Quiet)\n"
+        # A snapshot may catch a request that is not quite over, whose connection is then closed.
+        "server.handle_error = lambda *arguments: None\n"
         "threading.Thread(target=server.serve_forever, daemon=True).start()",
         "urllib.request.urlopen(f'http://127.0.0.1:{server.server_port}').status",
         "200",

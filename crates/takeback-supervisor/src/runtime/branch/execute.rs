@@ -175,6 +175,8 @@ impl Branch {
             if let Some(scene) = &after {
                 // The kernel is about to be ended, and `last_error` needs this copy of it.
                 let _ = scene.ready().await;
+                // That copy keeps the cell's mappings open, so no closing will betray a write to one.
+                host.files.now().await;
             }
             let files = job.on_error == Some(OnError::RollbackFiles);
             outcome.restored = Some(self.go_back(self.present.clone(), false, files).await?);

@@ -41,6 +41,10 @@ impl Branch {
             };
             return Err(Refusal::new(Reason::Limit, message));
         };
+        if let Some(frozen) = &self.present.frozen {
+            // Until it has reported, a new snapshot looks like a subprocess.
+            let _ = frozen.ready().await;
+        }
         let target = self.steps[index].clone();
         self.steps.truncate(index);
         self.go_back(target, true, files).await
