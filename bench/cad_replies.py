@@ -29,7 +29,7 @@ class Difference(NamedTuple):
 
 
 def main() -> None:
-    flags = ("--library", ROOT / "examples/parts", "--exec-timeout", 6)
+    flags = ("--library", ROOT / "examples/parts", "--exec-timeout", 20)
     tally: Counter[str] = Counter()
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -36,8 +36,8 @@ CASES = {
     ),
     "duckdb": (
         "import duckdb; db = duckdb.connect('t.db')\n"
-        "db.execute('create table t as from range(4000000); checkpoint')",
-        "db.sql('select count(distinct range) from t').fetchone()",
+        "db.execute('set enable_progress_bar = false; create table t as from range(4000000); checkpoint')",
+        "db.sql('select count(distinct range) from t').fetchall()",
     ),
     "scipy": (
         DATA + "from scipy import fft, linalg",

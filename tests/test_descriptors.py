@@ -61,6 +61,8 @@ def test_a_connection_is_reported_closed(agent):
     )
     assert "Not restored: the connection to port 8123 is closed." in agent.crash()
     assert agent.run("client.recv(1)") == "b''"
+    assert "not connected" in agent.fail("client.getpeername()")
+    assert "BrokenPipeError" in agent.fail("client.send(b'x')")
 
 
 @pytest.mark.parametrize("mode", ["w", "a"])

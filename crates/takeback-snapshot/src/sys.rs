@@ -57,6 +57,7 @@ pub(crate) mod number {
     pub(crate) const LISTEN: usize = 50;
     pub(crate) const GETSOCKNAME: usize = 51;
     pub(crate) const GETPEERNAME: usize = 52;
+    pub(crate) const SHUTDOWN: usize = 48;
     pub(crate) const SOCKETPAIR: usize = 53;
     pub(crate) const SETSOCKOPT: usize = 54;
     pub(crate) const GETSOCKOPT: usize = 55;

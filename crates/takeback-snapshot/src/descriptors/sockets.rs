@@ -54,6 +54,7 @@ const AF_UNIX: i32 = 1;
 const AF_INET: i32 = 2;
 const AF_INET6: i32 = 10;
 const SOCK_STREAM: i32 = 1;
+const SHUT_RDWR: i32 = 2;
 
 /// Socket options, each as its level and name.
 const SO_REUSEADDR: [i32; 2] = [1, 2];
@@ -164,6 +165,16 @@ impl Socket {
     /// A connection is left at end of file, which pools take as their cue to reconnect. A listener
     /// is left silent, since an event loop would spin on one that is always ready.
     fn hang_up(&self, loss: Loss) {
+        // Libraries ask a connection for its peer, and take the answer to be of its own family.
+        if matches!(
+            (loss, family(&self.address), self.kind),
+            (Loss::Closed, AF_INET | AF_INET6, SOCK_STREAM)
+        ) && let Ok(socket) = self.fresh(0)
+        {
+            // SAFETY: takes no address. It fails, as nothing is connected, but still takes effect.
+            let _ = unsafe { syscall!(SHUTDOWN, socket.0, SHUT_RDWR) };
+            return self.restore(&socket);
+        }
         const SOCK_DGRAM: i32 = 2;
         if let Ok([socket, _]) =
             pair(if matches!(loss, Loss::Unbound) { SOCK_DGRAM } else { SOCK_STREAM })

@@ -21,6 +21,8 @@ def recover(woken: Woken, earlier: Children, folder: str | None) -> list[str]:
     threading.main_thread()._native_id = os.getpid()  # type: ignore[attr-defined]
     if sys.version_info < (3, 12) and threading.active_count() > 1:
         _remind_event_loops()
+    if kind := getattr(sys.modules.get("fsspec.asyn"), "AsyncFileSystem", None):
+        _reassure_file_systems(kind)
     if folder and not working_folder():
         # It was deleted, and a restore of files may have made it again.
         with suppress(OSError):
@@ -50,6 +52,14 @@ def reseed(seed: int) -> None:
         modules["numpy.random"].seed([seed & 0xFFFF_FFFF, seed >> 32, 1])
     if "torch" in modules:
         modules["torch"].manual_seed(seed)
+
+
+def _reassure_file_systems(kind: Any) -> None:
+    """fsspec takes a new pid to mean that its thread is gone, but the thread came along."""
+    for holder in (kind, *list(getattr(kind, "_cache", {}).values())):
+        holder._pid = os.getpid()
+    for subclass in kind.__subclasses__():
+        _reassure_file_systems(subclass)
 
 
 def _remind_event_loops() -> None:
