@@ -1,11 +1,11 @@
 """The same faults on takeback and on build123d-mcp, and what each one costs."""
 
-import time
-
-from .cad import BRACKET, NATIVE_HANG, SERVERS, TIMEOUT, Server, execute
+from .cad import BRACKET, NATIVE_HANG, SERVERS, Server, execute
 from .client import Agent
-from .measure import duration, table
+from .measure import table
 
+# Enough for build123d-mcp to import build123d again after a fault, on a busy machine.
+TIMEOUT = 25
 FAULTS = {
     "An exception": "1 / 0",
     "A Python loop past the timeout": "while True: pass",
@@ -17,8 +17,7 @@ FAULTS = {
 
 def main() -> None:
     columns = [costs(server) for server in SERVERS.values()]
-    title = "CAD: what a fault costs, and the time to the next result beyond any timeout"
-    table(title, ["", *SERVERS], zip(FAULTS, *columns, strict=True))
+    table("CAD: what a fault costs", ["", *SERVERS], zip(FAULTS, *columns, strict=True))
 
 
 def costs(server: Server) -> list[str]:
@@ -30,10 +29,8 @@ def cost(agent: Agent, title: str) -> str:
     agent.ok("reset")
     assert "Registered" in execute(agent, BRACKET.format(length=60) + "sizes = {'holes': [[3]]}")
     agent.ok("save_snapshot", name="safe")
-    start = time.perf_counter()
     execute(agent, f"sizes['holes'][0].append(4)\n{FAULTS[title]}")
     sizes = execute(agent, "print(sizes)")
-    elapsed = time.perf_counter() - start - (TIMEOUT if "timeout" in title else 0)
     kept = {
         "variables lost": "holes" in sizes,
         "the cell's change stays": "4]" not in sizes,
@@ -41,5 +38,4 @@ def cost(agent: Agent, title: str) -> str:
         "snapshot lost": "'safe' restored" in agent.call("restore_snapshot", name="safe").text,
     }
     losses = ", ".join(loss for loss, is_kept in kept.items() if not is_kept)
-    # build123d-mcp interrupts Python code before its timeout.
-    return f"{losses or 'nothing'}; {duration(elapsed) if elapsed > 0 else 'stopped early'}"
+    return losses or "nothing"

@@ -1,5 +1,6 @@
 """100,000 mixed calls, each checked against a model, while the server's resources are watched."""
 
+import os
 import time
 from collections.abc import Iterator
 from random import Random
@@ -8,7 +9,7 @@ from .client import Agent
 from .measure import table, takeback
 from .model import UNDO_STEPS, Walk
 
-CALLS = 100_000
+CALLS = int(os.environ.get("SOAK_CALLS", 100_000))
 
 
 def main() -> None:
