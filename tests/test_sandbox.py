@@ -61,12 +61,16 @@ finally:
     assert "can't start new thread" in text or "Too many processes" in text
 
 
-def test_the_data_folder_is_hidden_when_it_lies_in_the_workspace(walled, workspace):
+def test_the_data_folder_is_hidden_when_it_lies_in_the_workspace(walled, workspace, request):
     (workspace / "share").mkdir()
     agent = walled(environment={"XDG_DATA_HOME": str(workspace / "share")})
-    assert agent.run("!ls -A share/takeback 2>/dev/null") == ""
+    listing, refusal = "", "Read-only"
+    if request.node.callspec.id == "docker":
+        refusal = "Permission denied"
+        listing = f"ls: cannot open directory 'share/takeback': {refusal}"
+    assert agent.run("!ls -A share/takeback") == listing
     assert list((workspace / "share/takeback").iterdir())
-    assert "cannot touch" in agent.run("!touch share/takeback/new")
+    assert refusal in agent.run("!touch share/takeback/new")
     assert "busy" in agent.run("!mv share moved")
 
 
