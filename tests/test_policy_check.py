@@ -5,7 +5,7 @@ import json
 import jsonschema
 import pytest
 import yaml
-from operators import EXAMPLES, command
+from operators import EXAMPLES, command, when
 
 
 def test_every_error_is_listed_with_its_line(tmp_path):
@@ -39,6 +39,18 @@ def test_a_sample_call_is_decided(arguments, status, decision):
     done = command("policy", "check", EXAMPLES / "supervised.yaml", *sample)
     assert done.returncode == status
     assert decision in done.stdout
+
+
+@pytest.mark.parametrize("tool", ["read_file", "delete_file"])
+@pytest.mark.parametrize(
+    ("path", "status"), [("./private/a", 3), ("/app/b/../private/a", 3), ("b/private/a", 0)]
+)
+def test_a_sample_path_is_read_as_the_server_reads_it(tmp_path, tool, path, status):
+    rule = {"deny_if": when("args.relpath", "regex", "^private/")}
+    policy = tmp_path / "policy.json"
+    policy.write_text(json.dumps({"version": "1", "default": "allow", "tools": {tool: rule}}))
+    sample = ["--tool", tool, "--args", json.dumps({"relpath": path})]
+    assert command("policy", "check", policy, *sample).returncode == status
 
 
 def test_the_schema_takes_the_examples_and_refuses_mistakes():

@@ -156,6 +156,14 @@ def test_bad_lines_are_refused_and_the_next_one_passes(proxy):
     assert proxy.log("tool", "rule") == [("pay", "malformed")] * 2
 
 
+def test_a_call_that_its_server_dies_in_is_logged_as_an_error(proxy):
+    proxy.write()
+    call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "pay"}}
+    words = [BINARY, "proxy", *proxy.flags, "--", "sh", "-c", "read call; exit 7"]
+    assert subprocess.run(words, input=json.dumps(call) + "\n", text=True).returncode == 7
+    assert proxy.log("tool", "outcome") == [("pay", "error")]
+
+
 def test_the_proxy_ends_as_its_server_does(proxy):
     assert command("proxy", *proxy.flags, "--", "sh", "-c", "exit 7").returncode == 7
     missing = command("proxy", *proxy.flags, "--", "no-such-server")

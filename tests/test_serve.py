@@ -305,6 +305,7 @@ def test_sandboxes_do_not_outlive_a_killed_server(serve):
         (["--listen", "127.0.0.1"], "expected an address such as"),
         (["--token-file", "missing"], "cannot use 'missing' as --token-file"),
         (["--token-file", os.devnull], "holds no token"),
+        (["--token-file", "comments"], "holds no token"),
         (["--token-file", "tokens", "--workspace", "all", "--allowed-dir", "."], "overlaps"),
         (["--token-file", "tokens", "--notebook", "a.ipynb"], "share one notebook"),
         (["--idle-timeout", "soon"], "expected a time such as"),
@@ -312,6 +313,7 @@ def test_sandboxes_do_not_outlive_a_killed_server(serve):
     ],
 )
 def test_bad_flags_are_refused_at_start(token_file, flags, expected):
+    token_file.with_name("comments").write_text("# nobody yet\n")
     command = [BINARY, "serve", *flags]
     ended = subprocess.run(
         command, cwd=token_file.parent, capture_output=True, text=True, timeout=60

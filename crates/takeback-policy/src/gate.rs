@@ -13,6 +13,9 @@ use crate::{Approval, Call, Denial, LoadError, Outcome, Policy, Store, StoreErro
 
 pub type Clock = Arc<dyn Fn() -> SystemTime + Send + Sync>;
 
+/// Sees each version of the policy as it comes into force.
+pub type OnLoad = Box<dyn Fn(&Policy) + Send>;
+
 pub struct Settings<'a> {
     /// Without one, every call is allowed.
     pub policy: Option<&'a Path>,
@@ -23,6 +26,7 @@ pub struct Settings<'a> {
     /// Resolved folders that cells can write to. Our files there may be edited, but not replaced.
     pub shared_folders: &'a [PathBuf],
     pub clock: Clock,
+    pub on_load: OnLoad,
 }
 
 impl Default for Settings<'_> {
@@ -35,6 +39,7 @@ impl Default for Settings<'_> {
             audit_arguments: false,
             shared_folders: &[],
             clock,
+            on_load: Box::new(|_| ()),
         }
     }
 }
@@ -81,7 +86,7 @@ impl Gate {
         };
         settings.state_dir.map(exposed).transpose()?;
         let enforce = |path| -> Result<_, OpenError> {
-            let policy = Mutex::new(Watched::load(path, exposed(path)?)?);
+            let policy = Mutex::new(Watched::load(path, exposed(path)?, settings.on_load)?);
             let store = Mutex::new(settings.state_dir.map_or_else(Store::in_memory, Store::open)?);
             Ok(Enforced { policy, store })
         };

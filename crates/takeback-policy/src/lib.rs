@@ -17,7 +17,7 @@ mod watch;
 pub use audit::{Outcome, Ticket};
 pub use call::{Arguments, Call, Denial};
 pub use condition::differs_only_in_case;
-pub use gate::{Answer, Clock, Gate, OpenError, Settings, Verdict};
+pub use gate::{Answer, Clock, Gate, OnLoad, OpenError, Settings, Verdict};
 pub use policy::{Format, Mention, Policy};
 pub use read::{LoadError, MAX_DEPTH, MAX_SIZE, Problem};
 pub use store::{Approval, Store, StoreError};

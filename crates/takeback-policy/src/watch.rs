@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use crate::exposure::is_replaced;
 use crate::read::read_file;
-use crate::{LoadError, Policy};
+use crate::{LoadError, OnLoad, Policy};
 
 /// Each use costs one `stat`. Unlike a watcher, that follows renames and swapped symlinks, works on
 /// any file system, and is never late.
@@ -22,16 +22,26 @@ pub(crate) struct Watched {
     is_file: bool,
     /// Set if cells could write to a file that takes this one's place.
     only: Option<File>,
+    on_load: OnLoad,
 }
 
 impl Watched {
-    pub(crate) fn load(path: &Path, is_exposed: bool) -> Result<Self, LoadError> {
+    pub(crate) fn load(path: &Path, is_exposed: bool, on_load: OnLoad) -> Result<Self, LoadError> {
         let content = read_file(path)?;
         let policy = Arc::new(parse(path, &content)?);
         let is_file = path.is_file();
         let only = (is_exposed && is_file).then(|| File::open(path)).transpose();
         let only = only.map_err(|error| LoadError::Unreadable(path.into(), error))?;
-        Ok(Self { path: path.into(), policy, content: Some(content), trusted: None, is_file, only })
+        on_load(&policy);
+        Ok(Self {
+            path: path.into(),
+            policy,
+            content: Some(content),
+            trusted: None,
+            is_file,
+            only,
+            on_load,
+        })
     }
 
     pub(crate) fn current(&mut self) -> Arc<Policy> {
@@ -57,6 +67,7 @@ impl Watched {
         self.content = None;
         self.policy = Arc::new(parse(&self.path, self.content.insert(content?))?);
         tracing::info!("Reloaded the policy {}", self.path.display());
+        (self.on_load)(&self.policy);
         Ok(())
     }
 }

@@ -18,7 +18,7 @@ use crate::tools::Toolbox;
 
 pub(crate) struct App {
     pub options: Options,
-    pub toolbox: Toolbox,
+    pub toolbox: Arc<Toolbox>,
     pub host_files: HostFiles,
     /// None if there is neither a policy nor an audit log.
     pub guard: Option<Guard>,
@@ -49,10 +49,9 @@ impl App {
         let cluster =
             (kind == SandboxKind::Kubernetes).then(|| kubernetes::cluster(&options)).transpose()?;
         surroundings.hidden.extend(cluster.iter().flat_map(Cluster::credentials).cloned());
-        let toolbox = Toolbox::new(&options)?;
+        let toolbox = Arc::new(Toolbox::new(&options)?);
         let workspace = options.workspace.as_deref().map(open_workspace).transpose()?;
-        let guard = options.policy.open(workspace.as_slice())?;
-        guard.iter().for_each(|guard| guard.warn_of_unknown_names(&toolbox));
+        let guard = options.policy.open(workspace.as_slice(), Some(toolbox.clone()))?;
         options.policy.protect(&mut surroundings);
         let Surroundings { is_personal, hidden, read_only } = surroundings;
         let ours = DataFolder::open()?.path().to_owned();

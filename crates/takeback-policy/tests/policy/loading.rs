@@ -180,8 +180,7 @@ fn problems(policy: &str) -> Vec<String> {
 
 #[test]
 fn a_pattern_in_hide_is_an_error_since_it_would_hide_nothing() {
-    let problems =
-        takeback_policy::Policy::parse(b"version: 1\nhide: ['*', '*_file']").unwrap_err();
+    let problems = problems("version: 1\nhide: ['*', '*_file']");
     assert_eq!(problems.len(), 1);
-    assert!(problems[0].message.contains("no pattern"), "{problems:?}");
+    assert!(problems[0].contains("no pattern"), "{problems:?}");
 }

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use takeback_policy::{Approval, Ticket, Verdict};
 
 use super::Server;
-use crate::policy::Attempt;
 use crate::policy::asking::{self, Channel};
+use crate::policy::{Attempt, spell_out};
 use crate::tools::Reply;
 
 impl Server {
@@ -50,15 +50,9 @@ impl Server {
         Err(Reply::error(denial.to_string()).0.into())
     }
 
-    /// A call as the policy sees it: with its defaults, its path spelt plainly, and the session whose counters it uses.
+    /// A call as the policy sees it, with the session whose counters it uses.
     pub(crate) fn attempt(&self, tool: &str, mut arguments: JsonObject) -> Attempt {
-        if let Ok(tool) = self.app.toolbox.find(tool) {
-            tool.fill_defaults(&mut arguments);
-        }
-        if let Some(Value::String(path)) = arguments.get_mut("relpath") {
-            *path = plainly_spelt(path);
-        }
-        self.app.guard.iter().for_each(|guard| guard.warn_of_unknown_names(&self.app.toolbox));
+        spell_out(&self.app.toolbox, tool, &mut arguments);
         let handle = arguments.get("session").and_then(Value::as_str).unwrap_or_default();
         let (session, root_session) =
             match self.sessions.session(handle, std::sync::Arc::new(|_| ())) {
@@ -73,22 +67,6 @@ impl Server {
             tool: tool.to_owned(),
             arguments,
         }
-    }
-}
-
-/// `/app/a/../b`, `./b` and `b` are one file, so a rule on one must hold for all.
-fn plainly_spelt(relpath: &str) -> String {
-    let mut parts = if relpath.starts_with('/') { Vec::new() } else { vec!["app"] };
-    for part in relpath.split('/').filter(|part| !matches!(*part, "" | ".")) {
-        if part == ".." {
-            parts.pop();
-        } else {
-            parts.push(part);
-        }
-    }
-    match parts.split_first() {
-        Some((&"app", inside)) => inside.join("/"),
-        _ => format!("/{}", parts.join("/")),
     }
 }
 

@@ -9,6 +9,7 @@ use clap::{Args, FromArgMatches, Subcommand};
 use takeback_policy::{Approval, Arguments, Call, Format, Gate, Policy, Settings, Store, Verdict};
 
 use super::StateDir;
+use super::own_tools::{spell_out, unknown_names};
 use crate::options::Options;
 use crate::tools::Toolbox;
 
@@ -39,15 +40,13 @@ impl PolicyCommand {
         let policy = gate.policy().context("no policy was loaded")?;
         println!("The policy is valid, in {} format.", format_name(&policy));
         let toolbox = every_tool()?;
-        for doubt in super::guard::unknown_names(&policy, &toolbox) {
+        for doubt in unknown_names(&policy, &toolbox) {
             eprintln!("Unless it is for `takeback proxy`, check {doubt}");
         }
         let Some(tool) = &tool else { return Ok(ExitCode::SUCCESS) };
 
         let mut arguments = args.unwrap_or_default();
-        if let Ok(own) = toolbox.find(tool) {
-            own.fill_defaults(&mut arguments);
-        }
+        spell_out(&toolbox, tool, &mut arguments);
         match gate.admit(&Call::local(tool, &arguments), None) {
             Verdict::Allow(_) => {
                 println!("Decision: allow");
@@ -61,6 +60,7 @@ impl PolicyCommand {
 }
 
 #[derive(Args)]
+#[command(mut_arg("state_dir", |flag| flag.global(true)))]
 pub(crate) struct ApprovalsCommand {
     #[command(subcommand)]
     action: Action,

@@ -1,12 +1,10 @@
 //! The gate, as a server uses it.
 
 use std::path::Path;
-use std::sync::{Arc, PoisonError, Weak};
+use std::sync::Arc;
 
-use takeback_policy::{Answer, Approval, Arguments, Call, Denial, Gate, Policy, Verdict};
+use takeback_policy::{Answer, Approval, Arguments, Call, Denial, Gate, Verdict};
 use tokio::sync::Mutex;
-
-use crate::tools::Toolbox;
 
 pub(crate) struct Guard {
     pub gate: Arc<Gate>,
@@ -14,8 +12,6 @@ pub(crate) struct Guard {
     state_flag: String,
     /// Fair, so that calls leave the gate in the order in which they came.
     queue: Mutex<()>,
-    /// The policy whose names were last compared with the tools.
-    checked: std::sync::Mutex<Weak<Policy>>,
 }
 
 /// A call that has yet to be admitted.
@@ -35,7 +31,6 @@ impl Guard {
             gate: Arc::new(gate),
             state_flag: state_flag.unwrap_or_default(),
             queue: Mutex::default(),
-            checked: std::sync::Mutex::default(),
         }
     }
 
@@ -62,30 +57,6 @@ impl Guard {
         );
         Denial::new(rule, message)
     }
-
-    /// Once for each version of the policy. Only a warning, as one file may serve several toolsets.
-    pub(crate) fn warn_of_unknown_names(&self, toolbox: &Toolbox) {
-        let Some(policy) = self.gate.policy() else { return };
-        let mut checked = self.checked.lock().unwrap_or_else(PoisonError::into_inner);
-        if !std::mem::replace(&mut *checked, Arc::downgrade(&policy)).ptr_eq(&checked) {
-            unknown_names(&policy, toolbox).for_each(|each| tracing::warn!("Policy {each}"));
-        }
-    }
-}
-
-pub(super) fn unknown_names(policy: &Policy, toolbox: &Toolbox) -> impl Iterator<Item = String> {
-    policy.mentions().into_iter().filter_map(|mention| {
-        let (line, name) = (mention.line, mention.tool);
-        match (toolbox.find(name), mention.argument) {
-            (Err(_), None) if name != crate::serve::DELETE_FILE => {
-                Some(format!("line {line}: this server has no tool {name}."))
-            }
-            (Ok(tool), Some(argument)) if tool.arguments().all(|(known, _)| known != argument) => {
-                Some(format!("line {line}: {name} has no argument {argument}."))
-            }
-            _ => None,
-        }
-    })
 }
 
 fn shell_word(path: &Path) -> String {

@@ -3,8 +3,10 @@
 pub(crate) mod asking;
 mod commands;
 mod guard;
+mod own_tools;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::Context;
 use clap::Args;
@@ -13,8 +15,10 @@ use takeback_sandbox::DataFolder;
 
 pub(crate) use commands::{ApprovalsCommand, PolicyCommand};
 pub(crate) use guard::{Attempt, Guard};
+pub(crate) use own_tools::spell_out;
 
 use crate::app::Surroundings;
+use crate::tools::Toolbox;
 
 #[derive(Args, Clone, Debug, Default)]
 pub(crate) struct PolicyOptions {
@@ -33,7 +37,12 @@ pub(crate) struct PolicyOptions {
 
 impl PolicyOptions {
     /// `None` if there is neither a policy nor an audit log. Cells can write to `shared_folders`.
-    pub(crate) fn open(&self, shared_folders: &[PathBuf]) -> anyhow::Result<Option<Guard>> {
+    /// A proxy has no `toolbox` to check the policy's names against.
+    pub(crate) fn open(
+        &self,
+        shared_folders: &[PathBuf],
+        toolbox: Option<Arc<Toolbox>>,
+    ) -> anyhow::Result<Option<Guard>> {
         if self.policy.is_none() && self.audit_log.is_none() {
             return Ok(None);
         }
@@ -44,6 +53,11 @@ impl PolicyOptions {
             audit_log: self.audit_log.as_deref(),
             audit_arguments: self.audit_arguments,
             shared_folders,
+            on_load: Box::new(move |policy| {
+                let doubts =
+                    toolbox.iter().flat_map(|tools| own_tools::unknown_names(policy, tools));
+                doubts.for_each(|doubt| tracing::warn!("Policy {doubt}"));
+            }),
             ..Settings::default()
         })?;
         Ok(Some(Guard::new(gate, state_dir.as_deref().filter(|_| self.state_dir.is_given()))))
@@ -64,7 +78,7 @@ impl PolicyOptions {
 #[derive(Args, Clone, Debug, Default)]
 struct StateDir {
     /// Where counters and approvals are kept. Processes that use one folder share them. Default: `policy` in your data folder.
-    #[arg(long, value_name = "DIR", global = true, help_heading = "Policy")]
+    #[arg(long, value_name = "DIR", help_heading = "Policy")]
     state_dir: Option<PathBuf>,
 }
 

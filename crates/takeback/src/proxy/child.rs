@@ -35,13 +35,14 @@ pub(super) async fn run(
         })
     });
     let (finished, drained) = oneshot::channel();
+    let answers = filter.clone();
     std::thread::spawn(move || {
         let mut lines = BufReader::with_capacity(1 << 16, output).split(b'\n');
-        finished.send(lines.try_for_each(|line| client::deliver(&filter, &line?)))
+        finished.send(lines.try_for_each(|line| client::deliver(&answers, &line?)))
     });
 
-    tokio::select! {
-        _ = server.wait() => {}
+    let was_stopped = tokio::select! {
+        _ = server.wait() => false,
         _ = stop => {
             if let Some(pid) = server.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
                 kill_process(pid, Signal::TERM)?;
@@ -49,12 +50,14 @@ pub(super) async fn run(
             if timeout(GRACE, server.wait()).await.is_err() {
                 server.kill().await?;
             }
+            true
         }
-    }
+    };
     // A child of the server may keep its output open for ever.
     let _ = timeout(GRACE, drained).await;
     let status = server.wait().await?;
-    if !status.success() {
+    if !was_stopped && !status.success() {
+        filter.server_ended();
         tracing::warn!("The server {program} has ended, with {status}.");
     }
     let code = status.code().or(status.signal().map(|signal| 128 + signal));

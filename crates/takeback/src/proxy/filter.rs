@@ -87,6 +87,11 @@ impl Filter {
         hiding.map_or(line.into(), Cow::from)
     }
 
+    /// Logs the calls that the server left unanswered as errors.
+    pub(super) fn server_ended(&self) {
+        self.state().running.drain().for_each(|(_, call)| call.ticket.finish(Outcome::Error));
+    }
+
     /// Logs the calls that are still open as cancelled.
     pub(super) fn close(&self) {
         *self.state() = State::default();

@@ -156,7 +156,7 @@ fn filter() -> (Filter, TempDir) {
     let path = folder.path().to_str().unwrap();
     std::fs::write(format!("{path}/policy"), POLICY).unwrap();
     let flags = Flags::parse_from(["", "--policy", &format!("{path}/policy"), "--state-dir", path]);
-    (Filter::new(flags.options.open(&[]).unwrap().unwrap()), folder)
+    (Filter::new(flags.options.open(&[], None).unwrap().unwrap()), folder)
 }
 
 fn forwarded(filter: &Filter, line: impl ToString) -> Option<String> {
