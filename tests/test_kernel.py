@@ -224,6 +224,14 @@ def test_install_keeps_its_flags(tmp_path):
     assert "--name must" in install_kernel(tmp_path, "--name", "../x").stderr
 
 
+@pytest.mark.parametrize("flag", ["--policy=p.yaml", "--toolsets=cad", "--audit-log=log"])
+def test_a_flag_that_a_kernel_would_ignore_is_refused(tmp_path, flag):
+    name = flag.partition("=")[0]
+    assert f"{name} is about tools" in install_kernel(tmp_path, flag).stderr
+    assert not list(tmp_path.iterdir())
+    assert name not in install_kernel(tmp_path, "--help").stdout
+
+
 def is_alive(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE

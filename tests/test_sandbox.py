@@ -166,7 +166,7 @@ def test_the_doctor_fails_when_a_part_does():
         [BINARY, "doctor", "--python", "/no/python"], capture_output=True, text=True
     )
     assert done.returncode == 1
-    assert done.stdout.startswith("FAIL sandbox") and "/no/python" in done.stdout
+    assert done.stdout.startswith("FAIL start") and "/no/python" in done.stdout
 
 
 def _container(agent):

@@ -43,7 +43,7 @@ pub(crate) async fn run(options: Options) -> anyhow::Result<ExitCode> {
     let session = registry.session(DEFAULT_SESSION, Arc::new(|_| ()))?;
     let mut chart = Chart::default();
     match session.started().await {
-        Err(error) => chart.add("sandbox", Err(error.into())),
+        Err(error) => chart.add("start", Err(error.into())),
         Ok(started) => {
             chart.add("sandbox", Ok(sandbox(&app)));
             chart.add("python", python(&session, &started).await);

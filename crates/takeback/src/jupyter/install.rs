@@ -3,16 +3,16 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
-use clap::parser::ValueSource;
-use clap::{ArgMatches, Args, CommandFactory};
+use clap::{ArgMatches, Args};
 use serde_json::json;
 
 use super::IMPLEMENTATION;
-use crate::cli::Cli;
+use super::flags::is_given;
 use crate::options::Options;
 
 #[derive(Args)]
 #[group(skip)]
+#[command(mut_args = super::flags::hide_if_about_tools)]
 pub(crate) struct Arguments {
     /// The name that notebooks store. Use several to have kernels with different flags.
     #[arg(long, default_value = "takeback")]
@@ -27,7 +27,7 @@ pub(crate) struct Arguments {
     options: Options,
 }
 
-pub(super) fn install(arguments: &Arguments) -> anyhow::Result<()> {
+pub(super) fn install(arguments: &Arguments, given: &ArgMatches) -> anyhow::Result<()> {
     let name = arguments.name.to_ascii_lowercase();
     let is_allowed = |each: char| each.is_ascii_alphanumeric() || "._-".contains(each);
     ensure!(
@@ -37,11 +37,7 @@ pub(super) fn install(arguments: &Arguments) -> anyhow::Result<()> {
     let program = std::env::current_exe().context("cannot find the takeback program")?;
     let mut argv = vec![program.display().to_string()];
     argv.extend(["kernel", "run", "--connection-file", "{connection_file}"].map(String::from));
-    let matches = Cli::command().get_matches();
-    let given = matches
-        .subcommand_matches("kernel")
-        .and_then(|kernel| kernel.subcommand_matches("install"));
-    argv.extend(given.map(session_flags).transpose()?.unwrap_or_default());
+    argv.extend(session_flags(given)?);
 
     let display_name = arguments.display_name.clone().unwrap_or_else(|| format!("Python ({name})"));
     let spec = json!({
@@ -72,9 +68,7 @@ fn session_flags(given: &ArgMatches) -> anyhow::Result<Vec<String>> {
     let mut flags = Vec::new();
     for flag in Options::augment_args(clap::Command::new("")).get_arguments() {
         let id = flag.get_id().as_str();
-        let Some(long) =
-            flag.get_long().filter(|_| given.value_source(id) == Some(ValueSource::CommandLine))
-        else {
+        let Some(long) = flag.get_long().filter(|_| is_given(flag, given)) else {
             continue;
         };
         if !flag.get_action().takes_values() {

@@ -3,6 +3,7 @@
 pub(crate) mod cells;
 pub(crate) mod checkpoints;
 mod engine;
+mod flags;
 mod history;
 mod install;
 mod run;
@@ -33,8 +34,9 @@ pub(crate) struct Extras {
 }
 
 pub(crate) async fn run(command: Command) -> anyhow::Result<()> {
+    let given = flags::given()?;
     match command {
-        Command::Install(arguments) => install::install(&arguments),
+        Command::Install(arguments) => install::install(&arguments, &given),
         Command::Run(arguments) => run::run(*arguments).await,
     }
 }

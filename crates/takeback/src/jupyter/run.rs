@@ -15,6 +15,7 @@ use crate::options::Options;
 
 #[derive(Args)]
 #[group(skip)]
+#[command(mut_args = super::flags::hide_if_about_tools)]
 pub(crate) struct Arguments {
     /// The file in which Jupyter gives the ports and the key.
     #[arg(long, value_name = "FILE")]
