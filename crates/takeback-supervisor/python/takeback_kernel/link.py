@@ -15,6 +15,7 @@ import socket
 import struct
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 Message = dict[str, Any]
@@ -48,8 +49,7 @@ class Link:
     def receive(self) -> tuple[Message, int | None]:
         """Waits for a command, and returns it with the descriptor that came with it."""
         header, rights, _, _ = self.control.recvmsg(_LENGTHS.size, _ROOM_FOR_DESCRIPTOR, _RECEIVING)
-        header += self._read(_LENGTHS.size - len(header))
-        command, _ = _decode(self._read(_LENGTHS.unpack(header)[0]).decode())
+        command = _read_message(self._read, header)
         return command, _DESCRIPTOR.unpack(rights[0][2])[0] if rights else None
 
     def receive_greeting(self) -> Message:
@@ -62,8 +62,7 @@ class Link:
                     os._exit(0)
             return buffer.raw
 
-        greeting: Message = _decode(read(_LENGTHS.unpack(read(_LENGTHS.size))[0]).decode())[0]
-        return greeting
+        return _read_message(read)
 
     def send(self, message: Message, blob: bytes = b"") -> None:
         text = _encode(message)
@@ -123,6 +122,12 @@ class _Errors(io.RawIOBase):
 
     def fileno(self) -> int:
         return 2
+
+
+def _read_message(read: Callable[[int], bytes], header: bytes = b"") -> Message:
+    header += read(_LENGTHS.size - len(header))
+    message: Message = _decode(read(_LENGTHS.unpack(header)[0]).decode())[0]
+    return message
 
 
 def _move_out_of_the_way(descriptor: int) -> int:

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use super::restore::Extras;
 use super::{Branch, LastError, State};
 use crate::runtime::caller::Caller;
 use crate::runtime::frozen::Frozen;
@@ -91,8 +92,9 @@ impl Branch {
                 .kernel
                 .as_ref()
                 .and_then(|kernel| kernel.describe_death(limits, "background work").summary);
-            self.crashed_thread = self.kernel.as_ref().and_then(Kernel::crashed_thread);
-            let restored = self.go_back_to(self.present.clone(), false).await?;
+            let crashed_thread = self.kernel.as_ref().and_then(Kernel::crashed_thread);
+            let extras = Extras { crashed_thread, ..Extras::default() };
+            let restored = self.go_back(self.present.clone(), extras).await?;
             self.notes.push(format!(
                 "Between cells, Python ended. {} {restored}",
                 death.unwrap_or_default()
@@ -179,7 +181,8 @@ impl Branch {
                 host.files.now().await;
             }
             let files = job.on_error == Some(OnError::RollbackFiles);
-            outcome.restored = Some(self.go_back(self.present.clone(), false, files).await?);
+            let extras = Extras { files, ..Extras::default() };
+            outcome.restored = Some(self.go_back(self.present.clone(), extras).await?);
         } else if let (Some(done), Some(_)) = (&done, job.on_error) {
             if wants_rollback {
                 self.notes.push(
@@ -244,7 +247,7 @@ impl Branch {
             }
             Ending::Done { .. } => {}
             _ => {
-                let restored = self.go_back_to(self.present.clone(), false).await?;
+                let restored = self.go_back(self.present.clone(), Extras::default()).await?;
                 self.notes.push(format!(
                     "Background work blocked or crashed Python, so it was ended. {restored}"
                 ));

@@ -26,8 +26,6 @@ pub(super) struct Branch {
     kernel: Option<Kernel>,
     /// A kernel that was killed, and may still hold ports and locks.
     dying: Option<Rc<Tracked>>,
-    /// The thread that crashed between cells, for the restore that follows.
-    crashed_thread: Option<u64>,
     output: Rc<Collector>,
     author: Author,
     /// The state after the last step, which a failed cell goes back to.
@@ -78,7 +76,6 @@ impl Branch {
         Self {
             kernel: None,
             dying: None,
-            crashed_thread: None,
             output: new_collector(&host),
             author: host.files.author(host.new_state_id()),
             present: present.pinned(),

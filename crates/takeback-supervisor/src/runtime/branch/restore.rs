@@ -12,6 +12,16 @@ use crate::runtime::kernel::{Ending, Greeting, Kernel};
 use crate::runtime::processes::Tracked;
 use crate::wire::{Point, Reason, Refusal, Restored, list};
 
+/// What a restore does besides waking its state.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Extras {
+    /// Find out which variables it removes.
+    pub list_names: bool,
+    pub files: bool,
+    /// Stop this thread, which crashed between cells.
+    pub crashed_thread: Option<u64>,
+}
+
 impl Branch {
     pub(in crate::runtime) async fn undo(
         &mut self,
@@ -19,12 +29,13 @@ impl Branch {
         files: bool,
     ) -> Result<Restored, Refusal> {
         self.require_snapshots()?;
+        let extras = Extras { list_names: true, files, ..Extras::default() };
         if steps == 0 && files {
             self.settle().await?;
-            return self.go_back(self.present.clone(), true, true).await;
+            return self.go_back(self.present.clone(), extras).await;
         }
         if steps == 0 {
-            return Err(Refusal::other("Give 1 or more steps to undo."));
+            return Err(Refusal::other("Give 1 or more `steps` to undo."));
         }
         self.steps.retain(State::may_wake);
         let Some(index) = self.steps.len().checked_sub(steps) else {
@@ -47,7 +58,7 @@ impl Branch {
         }
         let target = self.steps[index].clone();
         self.steps.truncate(index);
-        self.go_back(target, true, files).await
+        self.go_back(target, extras).await
     }
 
     pub(in crate::runtime) async fn restore(
@@ -79,24 +90,15 @@ impl Branch {
         if is_reset {
             self.last_error = None;
         }
-        self.go_back(target.clone(), !is_reset, files).await
-    }
-
-    /// Leaves the files as they are.
-    pub(super) async fn go_back_to(
-        &mut self,
-        target: State,
-        list_names: bool,
-    ) -> Result<Restored, Refusal> {
-        self.go_back(target, list_names, false).await
+        self.go_back(target.clone(), Extras { list_names: !is_reset, files, ..Extras::default() })
+            .await
     }
 
     /// Falls back on older states if this one will not wake, and at last on a new Python.
     pub(super) async fn go_back(
         &mut self,
         target: State,
-        list_names: bool,
-        files: bool,
+        Extras { list_names, files, mut crashed_thread }: Extras,
     ) -> Result<Restored, Refusal> {
         let target = target.pinned();
         let names_before = if list_names { self.variable_names().await } else { Vec::new() };
@@ -116,7 +118,7 @@ impl Branch {
                 }
                 let greeting = Greeting {
                     list_names,
-                    crashed_thread: self.crashed_thread.take(),
+                    crashed_thread: crashed_thread.take(),
                     ..Greeting::new(Wake::Replace, state.seed)
                 };
                 if let Ok((kernel, woke)) =

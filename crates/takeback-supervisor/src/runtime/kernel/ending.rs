@@ -78,9 +78,14 @@ impl Kernel {
 
     /// The `ident` of the thread that crashed, which is the same in every clone.
     pub(in crate::runtime) fn crashed_thread(&self) -> Option<u64> {
-        let dump = String::from_utf8_lossy(&self.ends.last_words.borrow()).into_owned();
+        let dump = self.dump();
         let (_, rest) = dump.split_once("Fatal Python error")?.1.split_once("Current thread 0x")?;
         u64::from_str_radix(rest.split(' ').next()?, 16).ok()
+    }
+
+    /// What `faulthandler` wrote.
+    fn dump(&self) -> String {
+        String::from_utf8_lossy(&self.ends.last_words.borrow()).into_owned()
     }
 
     fn death(&self, limits: &Limits, subject: &str) -> Death {
@@ -131,8 +136,7 @@ impl Kernel {
     }
 
     fn last_words(&self, death: Death, cell: Option<(u32, &str)>) -> Failure {
-        let dump = String::from_utf8_lossy(&self.ends.last_words.borrow()).into_owned();
-        let frames = stack(&dump);
+        let frames = stack(&self.dump());
         let place = frames.iter().find_map(|frame| Some((frame.cell?, frame.line)));
         let (at, excerpt) = match (place, cell) {
             (Some((number, line)), Some((running, code))) if number == running => {

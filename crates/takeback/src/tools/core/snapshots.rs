@@ -1,6 +1,5 @@
 //! `reset`, `undo`, and saving, restoring and deleting named snapshots.
 
-use anyhow::ensure;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use takeback_session::wire::Point;
@@ -36,7 +35,6 @@ pub(crate) async fn reset(call: Call, _: NoArguments) -> anyhow::Result<Reply> {
 }
 
 pub(crate) async fn undo(call: Call, Undo { steps, files }: Undo) -> anyhow::Result<Reply> {
-    ensure!(steps > 0 || files, "Wrong argument `steps`: expected 1 or more.");
     let restored = call.session.undo(steps, files).await?;
     Ok(Reply::text(format!(
         "Took back {steps} step{}. {restored}",
