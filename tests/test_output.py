@@ -76,6 +76,19 @@ def test_displays_are_shown_as_text_and_can_be_cleared(agent):
     assert agent.run("for n in range(3): clear_output(wait=True); print(n)") == "2"
 
 
+def test_markup_is_shown_as_its_source(agent):
+    agent.run("from IPython.display import HTML, JSON, Math")
+    assert agent.run("display(HTML('<b>a</b>'), JSON({'b': 1})); Math('c^2')") == (
+        '<b>a</b>\n{"b": 1}\nc^2'
+    )
+
+
+def test_load_shows_the_code_and_does_not_run_it(agent, workspace):
+    (workspace / "a.py").write_text("loaded = 1\n")
+    assert agent.run("%load a.py").endswith("send it as a cell:\n# %load a.py\nloaded = 1")
+    assert agent.run("'loaded' in dir()") == "False"
+
+
 def test_progress_carries_the_latest_line(agent):
     agent.run("import time")
     seen = []

@@ -20,10 +20,6 @@ class ResultHook(DisplayHook):
     shell: Any = None
     exec_result: Any = None
 
-    def __init__(self, shell: Any, **options: Any) -> None:
-        self.shell = shell
-        super().__init__(shell, **options)
-
     def note_printers(self) -> None:
         formatter = self.shell.display_formatter
         self._formatters = formatter.formatters
@@ -87,6 +83,20 @@ class Publisher(DisplayPublisher):
 
     def clear_output(self, wait: bool = False) -> None:
         self.shell.link.send({"event": "output", "output": {"kind": "clear", "wait": bool(wait)}})
+
+
+def show_markup_as_text(shell: Any) -> None:
+    """A reader of text would get nothing but the class of ``HTML(…)`` and its kin."""
+
+    def write(value: Any, printer: Any, is_cycle: bool) -> None:
+        if shell.rich or value.data is None:
+            printer.text(repr(value))
+        else:
+            printer.text(value.data if isinstance(value.data, str) else dumps(_clean(value.data)))
+
+    plain = shell.display_formatter.formatters["text/plain"]
+    for name in ("HTML", "JSON", "Latex", "Math"):
+        plain.for_type_by_name("IPython.core.display", name, write)
 
 
 def _send(shell: Any, kind: str, data: Message, metadata: Message | None, **more: Any) -> None:

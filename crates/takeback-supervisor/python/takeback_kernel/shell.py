@@ -19,7 +19,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from . import errors
 from .background import Background
-from .display import PLAIN_TYPES, Publisher, ResultHook
+from .display import PLAIN_TYPES, Publisher, ResultHook, show_markup_as_text
 from .history import History
 from .link import Link, Message
 from .shortcut import Shortcut
@@ -63,6 +63,7 @@ class Shell(InteractiveShell):
             shell.register_magic_function(_only_alone, magic_name=name)
         warnings.filterwarnings("ignore", "To exit: use 'exit'")
         warnings.filterwarnings("ignore", "Output cache limit")
+        show_markup_as_text(shell)
         shell._shortcut = Shortcut(shell)
         shell.displayhook.note_printers()
         os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
@@ -144,6 +145,10 @@ class Shell(InteractiveShell):
 
     def showindentationerror(self) -> None:
         self.showtraceback()
+
+    def set_next_input(self, s: str, replace: bool = False) -> None:
+        """For ``%load`` and ``%recall``. There is no next cell to fill in, so this shows it."""
+        print(f"This was not run. To run it, send it as a cell:\n{s}")
 
     def ask_exit(self) -> NoReturn:
         raise SystemExit(0)
