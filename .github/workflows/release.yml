@@ -19,6 +19,12 @@ jobs:
         run: |
           grep -qx "version = \"${GITHUB_REF_NAME#v}\"" Cargo.toml
           test "$(jq -r .version server.json)" = "${GITHUB_REF_NAME#v}"
+      - name: Name the registry entry after this repository's owner
+        run: |
+          mkdir dist
+          sed "s/OWNER/$GITHUB_REPOSITORY_OWNER/" server.json > dist/server.json
+          # The registry looks for this in the wheel's description, as proof of who owns it.
+          echo "<!-- mcp-name: $(jq -r .name dist/server.json) -->" >> README.md
       - uses: PyO3/maturin-action@v1
         with:
           args: --release --locked --out dist
@@ -28,8 +34,6 @@ jobs:
           python3 -m venv "$RUNNER_TEMP/try"
           "$RUNNER_TEMP/try/bin/pip" install dist/*.whl
           cd "$RUNNER_TEMP" && try/bin/takeback demo
-      - name: Name the registry entry after this repository's owner
-        run: sed "s/OWNER/$GITHUB_REPOSITORY_OWNER/" server.json > dist/server.json
       - uses: actions/upload-artifact@v4
         with:
           name: dist
