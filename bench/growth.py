@@ -8,28 +8,34 @@ from .snapshots import snapshot
 from .wire import wire
 
 SIZES = [1, 2, 4, 6, 8, 10]
+OBJECTS = "heap.append([bytes(423) + b'x' for _ in range(2_275_000)])"
 # Each adds a gigabyte.
 KINDS = {
-    "Python objects": "heap.append([bytes(423) + b'x' for _ in range(2_275_000)])",
+    "Python objects, written since a snapshot": OBJECTS,
+    "Python objects": OBJECTS,
     "NumPy arrays": "heap.append(np.ones(1 << 27))",
 }
-COLOURS = ["#c2410c", "#1d4ed8"]
+COLOURS = ["#c2410c", "#15803d", "#1d4ed8"]
 
 
 def main() -> None:
-    series = {kind: measure(cell) for kind, cell in KINDS.items()}
+    series = {kind: measure(cell, "written" in kind) for kind, cell in KINDS.items()}
     rows = [[kind, *map(duration, times)] for kind, times in series.items()]
     table("Snapshot time", ["Heap", *(f"{size} GB" for size in SIZES)], rows)
     draw(series, ROOT / "docs" / "snapshot-growth.svg")
 
 
-def measure(add_gigabyte: str) -> list[float]:
+def measure(add_gigabyte: str, is_written: bool) -> list[float]:
     times = []
     with wire("--memory", "14G", "--undo-steps", "1") as server:
         server.run("import numpy as np; heap = []")
-        for size in SIZES:
-            server.run(f"while len(heap) < {size}: {add_gigabyte}")
-            times.append(snapshot(server, runs=5))
+        for size in range(1, SIZES[-1] + 1):
+            server.run(add_gigabyte)
+            if is_written:
+                # Counting references writes to each object, which breaks up the huge pages.
+                server.run("for each in heap[-1]: pass")
+            if size in SIZES:
+                times.append(snapshot(server, runs=5))
     return times
 
 

@@ -2,6 +2,7 @@
 
 import json
 import statistics
+from itertools import starmap
 from typing import Any
 
 from .ipykernel_peer import ipykernel
@@ -27,6 +28,7 @@ CELLS = [
     "accuracy_score(yb, linear.predict(b)), accuracy_score(yb, trees.predict(b))",
 ]
 USAGE = "import resource; use = resource.getrusage(0); [use.ru_stime, use.ru_minflt]"
+PROCESSES, ROUNDS = 3, 3
 HEAPS = {
     "Empty": "pass",
     "2 GB of arrays": "heap = [np.ones(1 << 24) for _ in range(16)]",
@@ -37,20 +39,37 @@ HEAPS = {
 
 
 def main() -> None:
-    rows = []
-    for name, heap in HEAPS.items():
+    header = ["Heap", "ipykernel", "takeback", "Change", "95% interval"]
+    header += ["Added system time", "Added page faults"]
+    table("A job of nine cells, back to back", header, starmap(compare, HEAPS.items()))
+
+
+def compare(name: str, heap: str) -> list[str]:
+    """Runs differ by more than the sides do, so each is set against its neighbour."""
+    peer, ours = [], []
+    for _ in range(PROCESSES):
         with ipykernel() as kernel, wire() as server:
             kernel.run(IMPORTS + heap)
             server.run(IMPORTS + heap)
             assert job(kernel) == job(server)
-            runs = [[*measure(kernel), *measure(server)] for _ in range(7)]
-        peer, peer_system, peer_faults, ours, system, faults = map(
-            statistics.median, zip(*runs, strict=True)
-        )
-        profile = [f"{system - peer_system:.2f} s", f"{faults - peer_faults:,.0f}"]
-        rows.append([name, duration(peer), duration(ours), f"{ours / peer - 1:+.1%}", *profile])
-    header = ["Heap", "ipykernel", "takeback", "Change", "Added system time", "Added page faults"]
-    table("A job of nine cells, back to back", header, rows)
+            for _ in range(ROUNDS):
+                peer.append(measure(kernel))
+                ours += [measure(server), measure(server)]
+                peer.append(measure(kernel))
+    changes = [one[0] / other[0] - 1 for one, other in zip(ours, peer, strict=True)]
+    change = statistics.mean(changes)
+    margin = 2 * statistics.stdev(changes) / len(changes) ** 0.5
+    peer_time, peer_system, peer_faults = map(statistics.median, zip(*peer, strict=True))
+    time, system, faults = map(statistics.median, zip(*ours, strict=True))
+    return [
+        name,
+        duration(peer_time),
+        duration(time),
+        f"{change:+.1%}",
+        f"{change - margin:+.1%} to {change + margin:+.1%}",
+        f"{system - peer_system:.2f} s",
+        f"{faults - peer_faults:,.0f}",
+    ]
 
 
 def measure(side: Any) -> list[float]:

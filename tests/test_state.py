@@ -1,5 +1,6 @@
 """No cell costs more than itself."""
 
+import os
 import time
 
 import pytest
@@ -279,3 +280,21 @@ def test_asyncio_works_as_in_a_script_and_as_in_a_notebook(agent):
     assert agent.run("asyncio.get_event_loop().run_until_complete(seven())") == "7"
     agent.run("task = asyncio.create_task(seven())")
     assert agent.run("await task") == "7"
+
+
+def test_objects_lie_on_huge_pages_which_are_restored_and_given_back(agent):
+    agent.run(
+        "import os, psutil, re\n"
+        "def flags(value):\n"
+        "    found = re.findall(r'(?ms)^(\\w+)-(\\w+) .*?^VmFlags:(.*?)$', open('/proc/self/smaps').read())\n"
+        "    return next(f.split() for a, b, f in found if int(a, 16) <= id(value) < int(b, 16))\n"
+        "words = [str(n) for n in range(2_000_000)]"
+    )
+    has_huge_pages = os.path.exists("/sys/kernel/mm/transparent_hugepage")
+    assert agent.run("'hg' in flags(words[-1])") == str(has_huge_pages)
+    resident = "psutil.Process().memory_info().rss >> 20"
+    full = int(agent.run(resident))
+    assert int(agent.run(f"del words; {resident}")) < full - 100
+    agent.ok("undo")
+    assert agent.run("sum(map(int, words))") == str(sum(range(2_000_000)))
+    assert agent.run("'GLIBC_TUNABLES' in os.environ") == "False"

@@ -8,7 +8,7 @@ use crate::protocol::Wake;
 use crate::report::Report;
 use crate::sys::{self, Owned, syscall};
 use crate::threads::{Parked, Rseq};
-use crate::{hot_pages, mappings, read_only};
+use crate::{hot_pages, mappings, object_heap, read_only};
 
 /// Mirrored by `_Request` in the kernel's `snapshot.py`.
 #[repr(C)]
@@ -59,6 +59,12 @@ pub unsafe extern "C" fn takeback_learn_hot_pages() {
     if unsafe { ARENA.reset() }.is_ok() {
         hot_pages::learn();
     }
+}
+
+/// The `alloc` of a `PyObjectArenaAllocator`. Returns null if there is no memory.
+#[cfg_attr(shared_object, unsafe(no_mangle))]
+pub extern "C" fn takeback_allocate_object_arena(_context: usize, size: usize) -> usize {
+    object_heap::allocate(size).unwrap_or(0)
 }
 
 fn freeze(request: &mut Request) -> sys::Result<Option<Wake>> {

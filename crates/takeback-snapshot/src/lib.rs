@@ -20,6 +20,8 @@ pub mod entry;
 mod hot_pages;
 #[cfg(supported)]
 mod mappings;
+#[cfg(supported)]
+mod object_heap;
 pub mod protocol;
 #[cfg(supported)]
 mod read_only;

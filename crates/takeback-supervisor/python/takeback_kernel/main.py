@@ -15,11 +15,11 @@ from .variables import names
 _getpid = os.getpid
 
 
-def main(control: int, library: bytes, preload: list[str]) -> None:
+def main(control: int, preload: list[str]) -> None:
     link = Link(control)
     link.take_over_standard_streams()
     process.prepare(link.control.fileno())
-    kernel = Kernel(link, library)
+    kernel = Kernel(link)
     sys.path.insert(0, "")
     failures = _preload(preload)
     kernel.shell.note_start()
@@ -31,13 +31,12 @@ def main(control: int, library: bytes, preload: list[str]) -> None:
 
 
 class Kernel:
-    def __init__(self, link: Link, library: bytes) -> None:
+    def __init__(self, link: Link) -> None:
         self.link = link
         self.background = Background(link.control.fileno())
         self.shell = Shell.start(link, self.background)
         self.pid = _getpid()
         self.has_rehearsed = False
-        snapshot.load(library)
         recovery.watch_children()
 
     def serve(self) -> None:

@@ -4,6 +4,7 @@ import builtins
 import ctypes
 import faulthandler
 import getpass
+import os
 import resource
 import sys
 from contextlib import suppress
@@ -19,6 +20,9 @@ def prepare(last_words: int) -> None:
     faulthandler.register(WHERE_SIGNAL, last_words, all_threads=True)
     builtins.input = getpass.getpass = _refuse_input
     sys.argv = [""]
+    # The supervisor sets this for the sake of snapshots, and subprocesses have none.
+    if os.environ.get("GLIBC_TUNABLES") == "glibc.malloc.hugetlb=1":
+        del os.environ["GLIBC_TUNABLES"]
     with suppress(OSError, ValueError):
         _set_title(b"takeback-kernel")
 

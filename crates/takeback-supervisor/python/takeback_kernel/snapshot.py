@@ -39,6 +39,7 @@ def load(image: bytes) -> None:
         file.flush()
         # The loader knows a library by its path, and a later one could get this number again.
         _library = ctypes.PyDLL(f"/proc/self/fd/../fd/./{file.fileno()}")
+        _put_objects_on_huge_pages(_library)
     with suppress(ValueError):
         _request.rseq_offset = ctypes.c_ssize_t.in_dll(libc, "__rseq_offset").value
         _request.rseq_size = ctypes.c_uint.in_dll(libc, "__rseq_size").value
@@ -67,6 +68,14 @@ def learn_hot_pages() -> None:
 
 def make_thread_read_only() -> bool:
     return _library is not None and _library.takeback_make_thread_read_only() == 0
+
+
+def _put_objects_on_huge_pages(library: ctypes.PyDLL) -> None:
+    # A `PyObjectArenaAllocator`: a context, `alloc` and `free`.
+    allocator = (ctypes.c_void_p * 3)()
+    ctypes.pythonapi.PyObject_GetArenaAllocator(allocator)
+    allocator[1] = ctypes.cast(library.takeback_allocate_object_arena, ctypes.c_void_p)
+    ctypes.pythonapi.PyObject_SetArenaAllocator(allocator)
 
 
 def _release_free_memory() -> None:

@@ -182,6 +182,8 @@ impl Kernel {
             .args(["-u", "-c", BOOT])
             .env_clear()
             .env("PYTHONUNBUFFERED", "1")
+            // `malloc` then asks for huge pages, of which a snapshot is far quicker.
+            .env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
             .envs(&settings.environment)
             .current_dir(&settings.workspace)
             .stdin(Stdio::from(their_control))
