@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,28 +14,16 @@ from .measure import duration, median, ratio, seconds, table, takeback
 from .wire import wire
 
 CELL = "x = 1 + 1; x"
+ROUNDS = 11
 
 
 def main() -> None:
-    first = alternate(9, [lambda s=start: first_result(s) for start in (ipykernel, wire, takeback)])  # type: ignore[misc]
-    with ipykernel() as kernel, wire() as plain, takeback() as official:
-        sides: list[Any] = [kernel, plain, official]
-
-        def warm(runs: int, pause: float) -> list[float]:
-            timers = [lambda s=side: median(lambda: s.run(CELL), runs, pause) for side in sides]
-            return alternate(5, timers)  # type: ignore[arg-type]
-
-        resets = [
-            lambda: seconds(lambda: (kernel.restart(), kernel.run(CELL))),  # type: ignore[func-returns-value]
-            lambda: median(lambda: (plain.call("reset"), plain.run(CELL)), 5, 0.05),
-            lambda: median(lambda: (official.ok("reset"), official.run(CELL)), 5, 0.05),
-        ]
-        rows = {
-            "Start to first result": first,
-            "Warm call, back to back": warm(200, 0),
-            "Warm call, 100 ms apart": warm(10, 0.1),
-            "Reset and next result": alternate(5, resets),
-        }
+    # Processes differ by more than the calls of one do, so each round starts new ones.
+    rounds = [one_round() for _ in range(ROUNDS)]
+    rows = {
+        name: [*map(statistics.median, zip(*(each[name] for each in rounds), strict=True))]
+        for name in rounds[0]
+    }
     table(
         "Against ipykernel",
         ["", "ipykernel", "takeback", "Ratio", "With the Python MCP client", "Ratio"],
@@ -53,10 +42,26 @@ def main() -> None:
     table("On its own", ["", "takeback"], [*crash(), *transfer()])
 
 
-def alternate(rounds: int, timers: list[Callable[[], float]]) -> list[float]:
-    """Takes turns, so that a noisy moment falls on every side alike."""
-    results = [[timer() for timer in timers] for _ in range(rounds)]
-    return [statistics.median(times) for times in zip(*results, strict=True)]
+def one_round() -> dict[str, list[float]]:
+    """The sides take turns, so that a noisy moment falls on all alike."""
+    first = [first_result(start) for start in (ipykernel, wire, takeback)]
+    with ipykernel() as kernel, wire() as plain, takeback() as official:
+        sides: list[Any] = [kernel, plain, official]
+
+        def warm(runs: int, pause: float) -> list[float]:
+            return [median(partial(side.run, CELL), runs, pause) for side in sides]
+
+        warm(30, 0)
+        return {
+            "Start to first result": first,
+            "Warm call, back to back": warm(200, 0),
+            "Warm call, 100 ms apart": warm(15, 0.1),
+            "Reset and next result": [
+                seconds(kernel.restart) + seconds(partial(kernel.run, CELL)),
+                median(lambda: (plain.call("reset"), plain.run(CELL)), 5, 0.05),
+                median(lambda: (official.ok("reset"), official.run(CELL)), 5, 0.05),
+            ],
+        }
 
 
 def first_result(start: Callable[[], AbstractContextManager[Any]]) -> float:

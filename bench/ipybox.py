@@ -10,9 +10,9 @@ from functools import partial
 import psutil
 
 from .client import Agent, connect, stdio
-from .core import CELL, alternate, first_result
+from .core import CELL, first_result
 from .environments import environment
-from .measure import duration, median, ratio, seconds, table, takeback
+from .measure import alternate, duration, median, ratio, seconds, table, takeback
 
 FAULTS = {
     "Segfault": "import ctypes; ctypes.string_at(0)",

@@ -34,6 +34,12 @@ def median(action: Callable[[], object], runs: int, pause: float = 0) -> float:
     return statistics.median(times)
 
 
+def alternate(rounds: int, timers: list[Callable[[], float]]) -> list[float]:
+    """Takes turns, so that a noisy moment falls on every side alike."""
+    results = [[timer() for timer in timers] for _ in range(rounds)]
+    return [statistics.median(times) for times in zip(*results, strict=True)]
+
+
 def duration(amount: float) -> str:
     if amount >= 1:
         return f"{amount:.2f} s"

@@ -13,7 +13,8 @@ pub struct Target {
     pub read: fn(&[u8]) -> bool,
 }
 
-pub const TARGETS: [Target; 4] = [
+pub const TARGETS: [Target; 5] = [
+    Target { name: "drawing", seeds: mesh::seeds, read: mesh::draw },
     Target { name: "frames", seeds: frames::seeds, read: frames::read },
     Target { name: "mesh", seeds: mesh::seeds, read: mesh::read },
     Target { name: "network", seeds: network::seeds, read: network::read },

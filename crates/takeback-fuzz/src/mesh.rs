@@ -17,6 +17,11 @@ pub(crate) fn seeds() -> Vec<Vec<u8>> {
 }
 
 pub(crate) fn read(bytes: &[u8]) -> bool {
+    Scene::read(bytes).is_ok()
+}
+
+/// A target of its own, because a picture takes thousands of times as long as the reading.
+pub(crate) fn draw(bytes: &[u8]) -> bool {
     let Ok(scene) = Scene::read(bytes) else { return false };
     let choice = bytes.iter().fold(0u8, |sum, byte| sum.wrapping_add(*byte));
     let clip = (choice & 1 == 0).then_some(Clip { axis: Axis::X, at: None, keep_positive: false });
