@@ -88,7 +88,7 @@ class Shell(InteractiveShell):
         return errors.record(error, self.background.was_interrupted)
 
     def rehearse(self) -> None:
-        code, callbacks = "x = 1 + 1; x", self.events.callbacks
+        code, callbacks = "answer = 6 * 7; answer", self.events.callbacks
         if callbacks["pre_run_cell"] or callbacks["post_run_cell"]:
             # A preloaded module watches cells, and must not take this for one of the user's.
             self.run_cell(code, store_history=False)
