@@ -82,6 +82,21 @@ def test_an_export_follows_its_extension_and_a_cell_can_use_it_again(cad):
     assert (cad.workspace / "cube.stl").exists()
 
 
+def test_taking_all_objects_says_when_that_misses_the_current_shape(cad):
+    def notes():
+        return [cad.ok("render_view").notes, cad.ok("export", filename="x", object_name="*").notes]
+
+    cad.execute("base = Box(4, 4, 4); show(base, 'base')")
+    assert not any("left out" in note for note in notes())
+    cad.execute("base -= Cylinder(1, 9)")
+    assert all("The current shape is left out" in note for note in notes())
+    assert "left out" not in cad.ok("render_view", objects="base").notes
+    assert not cad.ok("export", filename="x.stl").notes
+    cad.execute("show(base, 'base'); show(Pos(Z=4) * base, 'lid')")
+    assert not any("left out" in note for note in notes())
+    assert "3MF keeps them apart" in cad.ok("export", filename="x.stl", object_name="*").notes
+
+
 def test_each_format_goes_to_the_host_and_comes_back_as_a_solid(cad, tmp_path):
     cad.execute("show(Box(10, 10, 10) - Box(2, 2, 2) + Pos(20) * Box(1, 1, 1), 'hollow')")
     paths = [f"{tmp_path}/new/part.{extension}" for extension in ("step", "stl", "3mf")]
@@ -224,6 +239,13 @@ def test_parts_are_found_by_every_word_and_loaded_with_parameters(cad, library):
         ({"params": "[1]"}, "`params` must be a JSON object"),
     ]:
         assert cad.error("load_part", **{"name": "spacers/shim", **arguments}).startswith(message)
+
+
+def test_the_library_flag_turns_the_toolset_on_and_the_variable_does_not(launch, tmp_path):
+    by_flag = launch("--library", tmp_path)
+    assert "load_part" in [tool.name for tool in by_flag.tools()]
+    by_variable = launch(environment={"BUILD123D_PART_LIBRARY": str(tmp_path)})
+    assert "load_part" not in [tool.name for tool in by_variable.tools()]
 
 
 def test_a_bad_part_does_not_hide_the_rest(cad, library, tmp_path):

@@ -179,6 +179,8 @@ def test_a_wrong_name_or_choice_lists_the_right_ones(cad):
     for tool in ("measure", "render_view", "validate", "find_holes", "cross_sections"):
         assert cad.error(tool).startswith("No shape in session.")
     cad.execute("show(Box(1, 1, 1), 'a'); show(Box(1, 1, 1))")
+    cad.execute("lid = Box(1, 1, 1)")
+    assert "show(lid, 'lid') registers" in cad.error("measure", object_name="lid")
     unknown = "Unknown object 'b'. Registered: ['a', 'shape']"
     for tool, arguments, message in [
         ("measure", {"object_name": "b"}, unknown),

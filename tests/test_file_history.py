@@ -61,7 +61,8 @@ def test_a_restore_of_memory_alone_names_the_files_and_keeps_them(agent, workspa
     assert (workspace / "out.txt").read_text() == "results"
 
     agent.ok("session_state")
-    assert "sales.csv brought back" in agent.ok("undo", steps=0, files=True).text
+    text = agent.ok("undo", steps=0, files=True).text
+    assert "sales.csv brought back" in text and "0 steps" not in text
 
 
 @pytest.mark.parametrize("ending", ["1/0", "os._exit(1)", "os.abort()"])

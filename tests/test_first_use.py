@@ -17,6 +17,12 @@ def test_the_demo_survives_its_faults_with_snapshots_on():
     assert result.stdout.endswith("10080 levels from 2.0 to 10.0\n")
 
 
+def test_the_demo_names_a_wrong_flag():
+    result = subprocess.run([BINARY, "demo", "--bogus"], capture_output=True, text=True)
+    assert result.returncode == 2 and "--bogus" in result.stderr
+    assert "did not start" not in result.stderr
+
+
 def test_an_agent_fits_a_model_and_crashes_halfway(launch, tmp_path):
     load_wine(as_frame=True).frame.to_csv(tmp_path / "wine.csv", index=False)
     agent = launch("--allowed-dir", tmp_path, python=None)

@@ -57,6 +57,13 @@ def test_a_first_notebook(agent, path):
     }
 
 
+def test_the_default_position_says_when_it_is_not_the_end(agent):
+    replies = [agent.ok("insert_and_execute_cell", content=text).json for text in "123"]
+    assert sources(agent) == ["1", "3", "2"]
+    assert ["position=-1" in str(reply.get("notes")) for reply in replies] == [False, False, True]
+    assert "notes" in agent.ok("insert_and_execute_cell", cell_type="markdown").json
+
+
 def test_a_cell_that_raises_stays_with_its_error(agent, path):
     reply = add_failing(agent, "print('x' * 5000)\n[][2]")
     assert reply["message"] == "IndexError: list index out of range"

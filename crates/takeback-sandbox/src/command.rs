@@ -9,6 +9,10 @@ use anyhow::{Context, ensure};
 use crate::Report;
 
 const LINES_IN_ERROR: usize = 12;
+/// pip may list every version of a package on one line.
+const LINE_CHARACTERS: usize = 400;
+/// How pip's lines start when all is going well.
+const PROGRESS: [&str; 4] = ["Collecting ", "Downloading ", "Using cached ", "━"];
 
 /// Runs a command to its end and reports each line it prints. A failure quotes the last ones.
 pub(crate) fn run_reporting(mut command: Command, report: &Report) -> anyhow::Result<()> {
@@ -24,12 +28,18 @@ pub(crate) fn run_reporting(mut command: Command, report: &Report) -> anyhow::Re
     let mut last = VecDeque::new();
     for line in BufReader::new(reader).split(b'\n').map_while(Result::ok) {
         let line = String::from_utf8_lossy(&line).trim().to_owned();
-        if !line.is_empty() {
-            report(&line);
+        if line.is_empty() {
+            continue;
+        }
+        report(&line);
+        if !PROGRESS.iter().any(|start| line.starts_with(start)) {
             if last.len() == LINES_IN_ERROR {
                 last.pop_front();
             }
-            last.push_back(line);
+            last.push_back(match line.char_indices().nth(LINE_CHARACTERS) {
+                Some((end, _)) => format!("{}...", &line[..end]),
+                None => line,
+            });
         }
     }
     let status = child.wait()?;
@@ -57,4 +67,20 @@ fn end_with_this_thread(command: &mut Command) {
     // SAFETY: the standard library has no safe way to set this. The hook makes one system call,
     // and neither allocates nor locks.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+
+    #[test]
+    fn a_failure_quotes_its_cause_without_the_progress() {
+        let mut command = Command::new("sh");
+        command.args(["-c", "echo Collecting a; printf 'ERROR: %0999d\\n' 7; exit 3"]);
+        let report: Report = Arc::new(|_| {});
+        let error = run_reporting(command, &report).unwrap_err().to_string();
+        assert_eq!(error, format!("ERROR: {}...\n(exit status: 3)", "0".repeat(393)));
+    }
 }

@@ -68,7 +68,11 @@ pub(crate) fn run() -> anyhow::Result<ExitCode> {
             clap_complete::generate(shell, &mut Cli::command(), "takeback", &mut script);
             std::io::Write::write_all(&mut std::io::stdout(), &script)?;
         }
-        Command::Demo(options) => on_one_thread(crate::demo::run(options))?,
+        Command::Demo(options) => {
+            // A wrong flag ends here with its usage, and not in a server that fails to start.
+            Cli::parse_from(["takeback".into(), "mcp".into()].iter().chain(&options.flags));
+            on_one_thread(crate::demo::run(options))?;
+        }
         Command::Kernel(command) => on_one_thread(crate::jupyter::run(command))?,
         Command::Doctor(options) => return on_one_thread(crate::doctor::run(*options)),
         Command::Build(options) => crate::images::build(options)?,

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 pub(crate) struct Options {
     /// Flags for the server, as `takeback mcp` takes them.
     #[arg(value_name = "FLAGS", trailing_var_arg = true, allow_hyphen_values = true)]
-    flags: Vec<OsString>,
+    pub flags: Vec<OsString>,
 }
 
 pub(crate) async fn run(Options { flags }: Options) -> anyhow::Result<()> {

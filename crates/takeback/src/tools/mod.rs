@@ -35,7 +35,7 @@ impl Toolbox {
         if is_on(Toolset::Notebook) || options.notebook.are_given() {
             notebook::add_to(&mut toolbox, &options.notebook)?;
         }
-        if is_on(Toolset::Cad) {
+        if is_on(Toolset::Cad) || options.cad.name_a_library() {
             cad::add_to(&mut toolbox, &options.cad)?;
         }
         Ok(toolbox)

@@ -10,14 +10,15 @@ from build123d import Box, Compound, Mesher, Shape, export_step
 from OCP.BRepBuilderAPI import BRepBuilderAPI_Copy
 
 from . import CadError, geometry, meshes
+from .geometry import Json
 from .model import MODEL
 
 _ANGLE = 0.2
 _MOST_BYTES = 200 << 20
 
 
-def export(name: str, formats: list[str]) -> tuple[list[int], bytes]:
-    """The files one after another, and their sizes."""
+def export(name: str, formats: list[str]) -> tuple[Json, bytes]:
+    """The files one after another, with their sizes and any notes."""
     shape = _choose(name)
     files = [_WRITERS[format](shape) for format in formats]
     if sum(map(len, files)) > _MOST_BYTES:
@@ -25,7 +26,12 @@ def export(name: str, formats: list[str]) -> tuple[list[int], bytes]:
             f"The files would take over {_MOST_BYTES >> 20} MB, so nothing was exported. "
             "Export fewer objects or formats at a time."
         )
-    return [len(file) for file in files], b"".join(files)
+    notes = MODEL.left_out() if name == "*" else []
+    if "stl" in formats and len(shape.children) > 1:
+        notes.append(
+            "An STL file is one mesh, in which parts that touch merge. 3MF keeps them apart."
+        )
+    return {"sizes": [len(file) for file in files], "notes": notes}, b"".join(files)
 
 
 def sample_size(format: str) -> int:

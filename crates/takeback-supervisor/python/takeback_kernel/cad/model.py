@@ -33,7 +33,10 @@ class Model:
 
     def named(self, name: str) -> Shape:
         if name not in self.objects:
-            raise CadError(f"Unknown object '{name}'. Registered: {list(self.objects)}")
+            message = f"Unknown object '{name}'. Registered: {list(self.objects)}"
+            if as_shape(visible().get(name)) is not None:
+                message += f". show({name}, '{name}') registers the variable of that name."
+            raise CadError(message)
         return self.objects[name]
 
     def find(self, name: str) -> Shape:
@@ -42,6 +45,12 @@ class Model:
         if self.current is None:
             raise CadError("No shape in session. Build one with execute first.")
         return self.current
+
+    def left_out(self) -> list[str]:
+        """The note for a tool that takes all the registered objects, if that misses new work."""
+        if not self.objects or self.current is None or self.current in self.objects.values():
+            return []
+        return ["The current shape is left out, as it is not registered. Use show(shape, name)."]
 
 
 MODEL = Model()

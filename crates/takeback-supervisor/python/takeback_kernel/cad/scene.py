@@ -50,7 +50,7 @@ def sample() -> tuple[list[str], bytes]:
 
 
 def _parts(objects: str) -> tuple[list[_Part], list[str]]:
-    parts, notes = [], []
+    parts, notes = [], [] if objects.strip(", ") else MODEL.left_out()
     for part in _choose(objects):
         if geometry.is_empty(part.shape):
             notes.append(f"'{part.name}' is empty, so it is not drawn.")

@@ -18,7 +18,7 @@ const MOST_IMPORT_BYTES: u64 = 200 << 20;
 pub(super) struct Export {
     /// In the workspace if relative, else on the host. A missing extension is added.
     filename: String,
-    /// A comma list of step, stl, 3mf. The default gives way to the filename's extension.
+    /// A comma list of step, stl, 3mf. `step` alone gives way to a filename in .stl or .3mf.
     #[serde(default = "step")]
     format: String,
     /// Empty: the current shape. `*`: all objects.
@@ -65,7 +65,7 @@ pub(super) async fn export(
     ensure!(!formats.is_empty(), "No format specified. Use: step, stl, 3mf");
 
     let arguments = json!({"name": object_name, "formats": formats});
-    let (sizes, bytes): (Vec<usize>, _) = job.fetch(COPY, "export.export", arguments).await?;
+    let (Exported { sizes, notes }, bytes) = job.fetch(COPY, "export.export", arguments).await?;
     let (mut rest, mut written) = (&bytes[..], Vec::new());
     for (target, size) in targets.iter().zip(sizes) {
         let file = rest.split_off(..size).context("The sandbox sent less than it announced.")?;
@@ -78,7 +78,14 @@ pub(super) async fn export(
     Ok(Reply::text(match written.as_slice() {
         [path] => format!("Exported to {path}"),
         paths => format!("Exported to:\n{}", paths.join("\n")),
-    }))
+    })
+    .with_notes(&notes))
+}
+
+#[derive(Deserialize)]
+struct Exported {
+    sizes: Vec<usize>,
+    notes: Vec<String>,
 }
 
 pub(super) async fn import_cad_file(

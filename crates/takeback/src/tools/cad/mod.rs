@@ -33,8 +33,9 @@ use super::{Document, Reply, Seconds, Tool, Toolbox};
 #[derive(Args, Clone)]
 #[command(next_help_heading = "CAD")]
 pub(crate) struct CadOptions {
-    /// A folder of parts for search_library and load_part.
-    #[arg(long, value_name = "DIR", env = "BUILD123D_PART_LIBRARY", value_parser = |text: &str| anyhow::Ok(PathBuf::from(text)))]
+    /// A folder of parts for search_library and load_part. It turns the toolset on, which the
+    /// default, $BUILD123D_PART_LIBRARY, does not.
+    #[arg(long, value_name = "DIR", value_parser = |text: &str| anyhow::Ok(PathBuf::from(text)))]
     library: Option<PathBuf>,
     /// The default timeout of the CAD tools.
     #[arg(long, value_name = "SECONDS", env = "BUILD123D_EXEC_TIMEOUT", default_value = "60", value_parser = seconds)]
@@ -42,6 +43,12 @@ pub(crate) struct CadOptions {
     /// Turn off the check of imports, calls and attributes before `execute` runs a cell.
     #[arg(long, env = "BUILD123D_ALLOW_ALL_IMPORTS", value_parser = FalseyValueParser::new())]
     allow_all_imports: bool,
+}
+
+impl CadOptions {
+    pub(super) fn name_a_library(&self) -> bool {
+        self.library.is_some()
+    }
 }
 
 pub(super) fn add_to(toolbox: &mut Toolbox, options: &CadOptions) -> anyhow::Result<()> {
@@ -112,15 +119,17 @@ struct Cad {
 
 impl Cad {
     fn new(options: &CadOptions) -> anyhow::Result<Self> {
-        let open = |folder: &PathBuf| {
+        let open = |folder: PathBuf| {
             let cannot = || format!("cannot use '{}' as --library", folder.display());
-            let resolved = crate::host_files::expand(folder)
+            let resolved = crate::host_files::expand(&folder)
                 .and_then(|folder| folder.canonicalize())
                 .with_context(cannot)?;
             ensure!(resolved.is_dir(), "{}: it is not a folder", cannot());
             Ok(resolved)
         };
-        let library = options.library.as_ref().filter(|folder| !folder.as_os_str().is_empty());
+        let library = (options.library.clone())
+            .or_else(|| std::env::var_os("BUILD123D_PART_LIBRARY").map(PathBuf::from))
+            .filter(|folder| !folder.as_os_str().is_empty());
         Ok(Self {
             library: library.map(open).transpose()?,
             timeout: options.exec_timeout,

@@ -36,10 +36,11 @@ pub(crate) async fn reset(call: Call, _: NoArguments) -> anyhow::Result<Reply> {
 
 pub(crate) async fn undo(call: Call, Undo { steps, files }: Undo) -> anyhow::Result<Reply> {
     let restored = call.session.undo(steps, files).await?;
-    Ok(Reply::text(format!(
-        "Took back {steps} step{}. {restored}",
-        if steps == 1 { "" } else { "s" }
-    )))
+    Ok(Reply::text(match steps {
+        0 => restored.to_string(),
+        1 => format!("Took back 1 step. {restored}"),
+        _ => format!("Took back {steps} steps. {restored}"),
+    }))
 }
 
 pub(crate) async fn save_snapshot(call: Call, Name { name }: Name) -> anyhow::Result<Reply> {

@@ -87,8 +87,13 @@ pub(super) async fn insert_and_execute_cell(
     };
     let mut cell = Cell::new(cell_type, &content);
     cell.set_slide_type(slide_type(slideshow_type.as_deref())?);
-    let work = Work::new(&mut desk, timeout, on_error).await?;
-    let index = place(position, work.open.document.cell_count().await?)?;
+    let mut work = Work::new(&mut desk, timeout, on_error).await?;
+    let count = work.open.document.cell_count().await?;
+    let index = place(position, count)?;
+    // Calls that leave the position out build a notebook in reverse.
+    if position == second() && index < count {
+        work.notes.push("This is now the second cell, not the last. position=-1 appends.".into());
+    }
     let change = Change::Insert { index, cell: cell.clone() };
     Ok(work
         .change_and_run(Some(change), index, &cell, &content)
@@ -196,7 +201,7 @@ impl<'a> Work<'a> {
             self.open.document.apply(&[change]).await?;
         }
         if !cell.is_code() {
-            return Ok(not_run(cell));
+            return Ok(not_run(cell).with_notes(self.notes));
         }
         let above = self.open.document.outline().await?;
         let step = Step::below(&above[..index.min(above.len())], code);
