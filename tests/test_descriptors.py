@@ -130,7 +130,8 @@ def test_subprocesses_are_ended_and_count_as_killed(agent):
         "other = await asyncio.create_subprocess_exec('sleep', '999')\n"
         "os.system('setsid sleep 999 &')"
     )
-    assert "3 subprocesses were ended" in agent.crash()
+    reply = agent.crash()
+    assert "3 subprocesses were ended" in reply and "returncode 255" not in reply
     assert agent.run("sleeper.wait(), done.wait(), await other.wait()", timeout=20) == "(-9, 1, -9)"
     assert "sleep" not in [each.name() for each in agent.processes()]
 

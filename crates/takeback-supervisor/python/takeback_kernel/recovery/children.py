@@ -4,6 +4,7 @@ Left alone, ``Popen.wait`` would report a false 0, and process pools would wait 
 """
 
 import functools
+import logging
 import os
 import signal
 import subprocess
@@ -19,11 +20,13 @@ Children = list[tuple[Any, int | None]]
 _KILLED = -signal.SIGKILL
 _processes: WeakSet[Any] = WeakSet()
 _transports: WeakSet[Any] = WeakSet()
+_disowned: set[object] = set()
 
 
 def watch_children() -> None:
     _collect_instances(subprocess.Popen, _processes)
     _collect_instances(BaseSubprocessTransport, _transports)
+    logging.getLogger("asyncio").addFilter(_is_true_warning)
 
 
 def note_children() -> Children:
@@ -41,6 +44,7 @@ def disown(children: Children) -> list[str]:
         child._handle_exitstatus = lambda *arguments, **options: None
     for transport in list(_transports):
         if transport.get_returncode() is None and not transport._loop.is_closed():
+            _disowned.add(transport.get_pid())
             transport._loop.call_soon_threadsafe(_end_transport, transport)
     if "multiprocessing" in sys.modules:
         _disown_workers()
@@ -65,6 +69,12 @@ def _peek_status(pid: int) -> int | None:
         if ended := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
     return None
+
+
+def _is_true_warning(record: logging.LogRecord) -> bool:
+    """asyncio's watcher finds no such child, and names a status that nobody will get."""
+    is_about_status = "will report returncode 255" in str(record.msg)
+    return not (is_about_status and _disowned.intersection(record.args or ()))
 
 
 def _end_transport(transport: Any) -> None:
