@@ -118,13 +118,17 @@ def test_the_hosts_files_variables_processes_and_servers_are_out_of_reach(backen
     for place in (backend.home, folder):
         (place / "secret").write_text(secret)
     with (
-        socket.create_server(("127.0.0.1", 0)) as port,
+        socket.create_server(("127.0.0.1", 0)) as first,
+        socket.create_server(("127.0.0.1", 0)) as second,
         socket.create_server(str(folder / "socket"), family=socket.AF_UNIX) as named,
         socket.create_server(f"\0{secret}", family=socket.AF_UNIX) as abstract,
     ):
         backends.open_to_all(folder / "socket")
         agent = start(environment={"HOST_SECRET": secret})
         agent.run(REFUSED)
+        # The sandbox has its own loopback, where its proxy may have drawn the same number.
+        proxy = agent.run("print(os.environ['TAKEBACK_PROXY_PORT'])")
+        port = second if first.getsockname()[1] == int(proxy) else first
         # Under Landlock, the server is the one process that shares the cells' view of ids.
         with open(f"/proc/{backend.server().pid}/status") as status:
             server = next(line.split()[-1] for line in status if line.startswith("NSpid"))
