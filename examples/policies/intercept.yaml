@@ -1,4 +1,4 @@
-# yaml-language-server: $schema=../../crates/takeback-policy/policy.schema.json
+# yaml-language-server: $schema=../../crates/host/policy/policy.schema.json
 #
 # Intercept's format. Its counters are global, and start again on the UTC minute, hour or day.
 version: "1"

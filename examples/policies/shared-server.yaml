@@ -1,4 +1,4 @@
-# yaml-language-server: $schema=../../crates/takeback-policy/policy.schema.json
+# yaml-language-server: $schema=../../crates/host/policy/policy.schema.json
 #
 # For a server that several people share: each token gets a budget, and the machine has one too.
 version: "1"

@@ -1,4 +1,4 @@
-# yaml-language-server: $schema=../../crates/takeback-policy/policy.schema.json
+# yaml-language-server: $schema=../../crates/host/policy/policy.schema.json
 #
 # For an agent on your own machine: it computes freely, and you are asked before a file crosses
 # between the sandbox and the host.

@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
-use takeback_supervisor::paths::resolve;
+use takeback_shared::paths::resolve;
 use tempfile::NamedTempFile;
 
 pub(crate) struct HostFiles {

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use wildmatch::WildMatch;
 
 const SESSION: i64 = 1;
-const MOST_ENTRIES: usize = 10_000;
+const MAX_ENTRIES: usize = 10_000;
 
 #[derive(Default)]
 pub(super) struct History {
@@ -37,7 +37,7 @@ impl History {
     pub(super) fn add(&mut self, input: &str, output: Option<String>) {
         let line = self.entries.back().map_or(1, |last| last.line + 1);
         self.entries.push_back(Entry { line, input: input.into(), output });
-        if self.entries.len() > MOST_ENTRIES {
+        if self.entries.len() > MAX_ENTRIES {
             self.entries.pop_front();
         }
     }

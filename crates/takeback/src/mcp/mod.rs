@@ -25,7 +25,7 @@ pub(crate) use self::stdio::serve_stdio;
 use crate::app::App;
 use crate::tools::{Call, Reply, Tool};
 
-pub(crate) const MOST_MESSAGE_BYTES: usize = 16 << 20;
+pub(crate) const MAX_MESSAGE_BYTES: usize = 16 << 20;
 
 const INSTRUCTIONS: &str = "Stateful IPython in a sandbox, with files in /app. The whole process is \
     snapshotted before each cell, so a crash, hang or memory blow-up costs only that cell. Try things \

@@ -8,12 +8,12 @@ use rmcp::transport::Transport;
 use rmcp::{RoleServer, ServiceExt};
 use serde::Serialize;
 use serde_json::{Value, json};
-use takeback_supervisor::stdio::{self, Reader, Writer};
+use takeback_wire::stdio::{self, Reader, Writer};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::{MOST_MESSAGE_BYTES, Server};
+use super::{MAX_MESSAGE_BYTES, Server};
 use crate::app::{App, Surroundings};
 use crate::options::Options;
 
@@ -126,7 +126,7 @@ impl Input {
             let available = self.reader.fill_buf().await.ok().filter(|bytes| !bytes.is_empty())?;
             let end = available.iter().position(|byte| *byte == b'\n');
             let taken = end.map_or(available.len(), |end| end + 1);
-            self.is_too_long |= self.line.len() + taken > MOST_MESSAGE_BYTES;
+            self.is_too_long |= self.line.len() + taken > MAX_MESSAGE_BYTES;
             if !self.is_too_long {
                 self.line.extend_from_slice(&available[..taken]);
             }
@@ -150,7 +150,7 @@ fn parse(line: &[u8], is_too_long: bool) -> Result<ClientJsonRpcMessage, Option<
         )
     };
     if is_too_long {
-        let limit = MOST_MESSAGE_BYTES >> 20;
+        let limit = MAX_MESSAGE_BYTES >> 20;
         return Err(complain(
             -32600,
             format!("A message may be at most {limit} MB. Send large data with upload_file."),

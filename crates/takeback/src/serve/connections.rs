@@ -17,8 +17,8 @@ use tokio_util::sync::CancellationToken;
 use super::reply::Refusal;
 use super::routes::Site;
 
-const MOST_HEADER_BYTES: usize = 64 << 10;
-const MOST_BEING_REFUSED: usize = 256;
+const MAX_HEADER_BYTES: usize = 64 << 10;
+const MAX_BEING_REFUSED: usize = 256;
 const LINGER: Duration = Duration::from_secs(2);
 
 /// Once `closing` is cancelled, each connection ends after the response that it is sending.
@@ -27,7 +27,7 @@ pub(super) async fn accept(
     site: Arc<Site>,
     closing: CancellationToken,
 ) -> Infallible {
-    let refusing = Arc::new(Semaphore::new(MOST_BEING_REFUSED));
+    let refusing = Arc::new(Semaphore::new(MAX_BEING_REFUSED));
     loop {
         let stream = match listener.accept().await {
             Ok((stream, _)) => stream,
@@ -65,7 +65,7 @@ async fn converse(mut stream: TcpStream, site: Arc<Site>, closing: CancellationT
             http1::Builder::new()
                 .timer(TokioTimer::new())
                 .header_read_timeout(site.options.read_timeout)
-                .max_header_size(MOST_HEADER_BYTES)
+                .max_header_size(MAX_HEADER_BYTES)
                 .serve_connection(TokioIo::new(&mut stream), service)
         );
         if closing.run_until_cancelled(connection.as_mut()).await.is_none() {

@@ -17,12 +17,12 @@ use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
 
 use super::body::{self, Limit};
 use super::reply::{Refusal, Response};
-use crate::mcp::{MOST_MESSAGE_BYTES, Server};
+use crate::mcp::{MAX_MESSAGE_BYTES, Server};
 use crate::policy::asking::is_stateless;
 
 /// Protocol sessions, which revisions up to 2025-11-25 have. They hold no Python state.
-const MOST_OPEN: usize = 2048;
-const MOST_REMEMBERED: usize = 4 * MOST_OPEN;
+const MAX_OPEN: usize = 2048;
+const MAX_REMEMBERED: usize = 4 * MAX_OPEN;
 
 pub(super) struct Endpoint {
     service: StreamableHttpService<Server, LocalSessionManager>,
@@ -44,7 +44,7 @@ impl Endpoint {
         let mut config = StreamableHttpServerConfig::default()
             .disable_allowed_hosts()
             .with_json_response(true)
-            .with_max_request_body_bytes(MOST_MESSAGE_BYTES);
+            .with_max_request_body_bytes(MAX_MESSAGE_BYTES);
         let adopts = server.app.keeps_sessions();
         config.session_store = Some(Arc::new(Handshakes { known: Mutex::default(), adopts }));
         let manager = Arc::new(LocalSessionManager::default());
@@ -63,15 +63,12 @@ impl Endpoint {
         let opens_session = head.method == Method::POST
             && !head.headers.contains_key("mcp-session-id")
             && !version.is_some_and(is_stateless);
-        if opens_session && self.manager.sessions.read().await.len() >= MOST_OPEN {
-            let message = format!("This grant has {MOST_OPEN} MCP clients, which is the limit.");
+        if opens_session && self.manager.sessions.read().await.len() >= MAX_OPEN {
+            let message = format!("This grant has {MAX_OPEN} MCP clients, which is the limit.");
             return Err(Refusal::new(StatusCode::TOO_MANY_REQUESTS, message).retry_after(60));
         }
-        let limit = Limit {
-            bytes: MOST_MESSAGE_BYTES as u64,
-            hint: "Send large data to /files.",
-            patience,
-        };
+        let limit =
+            Limit { bytes: MAX_MESSAGE_BYTES as u64, hint: "Send large data to /files.", patience };
         let pieces: Vec<Bytes> = body::pieces(incoming, limit)?.try_collect().await?;
         let message = Full::new(Bytes::from(pieces.concat()));
         let response = self.service.handle(Request::from_parts(head, message)).await;
@@ -113,7 +110,7 @@ impl Handshakes {
     fn set(&self, id: &str, state: Option<SessionState>) {
         let mut known = self.known();
         known.retain(|(known, _)| known != id);
-        if known.len() >= MOST_REMEMBERED {
+        if known.len() >= MAX_REMEMBERED {
             let ended = known.iter().position(|(_, state)| state.is_none());
             known.remove(ended.unwrap_or(0));
         }

@@ -9,7 +9,7 @@ use anyhow::{Context, bail, ensure};
 use ring::digest::{Digest, SHA256, digest};
 use subtle::ConstantTimeEq;
 
-const MOST_BYTES: u64 = 1 << 20;
+const MAX_BYTES: u64 = 1 << 20;
 const GUESSABLE_BELOW: usize = 16;
 
 #[derive(Default)]
@@ -27,8 +27,8 @@ impl Tokens {
     pub(super) fn read(path: &Path) -> anyhow::Result<Self> {
         let read = || {
             let mut bytes = Vec::new();
-            File::open(path)?.take(MOST_BYTES + 1).read_to_end(&mut bytes)?;
-            ensure!(bytes.len() as u64 <= MOST_BYTES, "it is over the limit of 1 MB");
+            File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+            ensure!(bytes.len() as u64 <= MAX_BYTES, "it is over the limit of 1 MB");
             Self::parse(&decode(&bytes))
         };
         read().with_context(|| format!("cannot use '{}' as --token-file", path.display()))

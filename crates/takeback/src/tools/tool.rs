@@ -200,7 +200,7 @@ impl Tool {
 }
 
 impl Seconds {
-    const MOST: f64 = 7.0 * 24.0 * 3600.0;
+    const MAX_SECONDS: f64 = 7.0 * 24.0 * 3600.0;
 
     pub(crate) const fn of<const SECONDS: u64>() -> Self {
         Self(Duration::from_secs(SECONDS))
@@ -210,12 +210,12 @@ impl Seconds {
 impl<'de> Deserialize<'de> for Seconds {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         match Value::deserialize(deserializer)?.as_f64() {
-            Some(seconds) if seconds > 0.0 && seconds <= Self::MOST => {
+            Some(seconds) if seconds > 0.0 && seconds <= Self::MAX_SECONDS => {
                 Ok(Self(Duration::from_secs_f64(seconds)))
             }
             _ => Err(Error::custom(format!(
                 "expected a number of seconds, above 0 and at most {}",
-                Self::MOST
+                Self::MAX_SECONDS
             ))),
         }
     }

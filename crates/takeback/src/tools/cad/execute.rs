@@ -36,7 +36,7 @@ pub(super) async fn execute(job: Job, Code { code }: Code) -> anyhow::Result<Rep
 }
 
 pub(super) async fn execute_file(job: Job, File { path }: File) -> anyhow::Result<Reply> {
-    let bytes = Location::of(&job.call, &path).await?.read(&job.call, source::MOST_BYTES).await?;
+    let bytes = Location::of(&job.call, &path).await?.read(&job.call, source::MAX_BYTES).await?;
     execute(job, Code { code: source::decode(&bytes) }).await
 }
 

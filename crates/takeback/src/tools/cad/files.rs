@@ -12,7 +12,7 @@ use super::job::{COPY, Job, LOOK, STEP, value_of};
 use super::location::{Location, with_extension};
 use crate::tools::Reply;
 
-const MOST_IMPORT_BYTES: u64 = 200 << 20;
+const MAX_IMPORT_BYTES: u64 = 200 << 20;
 
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct Export {
@@ -98,7 +98,7 @@ pub(super) async fn import_cad_file(
     let formats = [("step", "step"), ("stp", "step"), ("stl", "stl"), ("3mf", "3mf")];
     let format = choose("file extension", &extension, &formats)?;
     let arguments = json!({
-        "path": location.bring_in(&job.call, MOST_IMPORT_BYTES).await?,
+        "path": location.bring_in(&job.call, MAX_IMPORT_BYTES).await?,
         "format": format,
         "name": if name.trim().is_empty() { &*stem } else { &name },
         "shown_as": path,

@@ -18,8 +18,8 @@ use crate::tools::Reply;
 
 const NO_LIBRARY: &str =
     "No part library configured. Start takeback with --library DIR, or set BUILD123D_PART_LIBRARY.";
-const MOST_PARTS: usize = 5000;
-const MOST_LIBRARY_BYTES: usize = 16 << 20;
+const MAX_PARTS: usize = 5000;
+const MAX_LIBRARY_BYTES: usize = 16 << 20;
 
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct Search {
@@ -103,9 +103,9 @@ impl Library {
                 Ok(source) => {
                     total += source.len();
                     ensure!(
-                        total <= MOST_LIBRARY_BYTES,
+                        total <= MAX_LIBRARY_BYTES,
                         "The library is over the limit of {}.",
-                        size(MOST_LIBRARY_BYTES as u64)
+                        size(MAX_LIBRARY_BYTES as u64)
                     );
                     sources.insert(name, source);
                 }
@@ -155,7 +155,7 @@ impl Library {
                     ));
                 } else if let Some((stem, "py" | "PY" | "Py")) = name.rsplit_once('.') {
                     parts.insert(format!("{prefix}{stem}"), path);
-                    ensure!(parts.len() <= MOST_PARTS, "The library has over {MOST_PARTS} parts.");
+                    ensure!(parts.len() <= MAX_PARTS, "The library has over {MAX_PARTS} parts.");
                 }
             }
         }
@@ -166,11 +166,11 @@ impl Library {
         let unreadable = || anyhow!("Part '{name}' is not a readable file inside the library.");
         let file = self.files.open(&path.to_string_lossy()).map_err(|_| unreadable())?;
         let mut bytes = Vec::new();
-        file.take(source::MOST_BYTES + 1).read_to_end(&mut bytes).map_err(|_| unreadable())?;
+        file.take(source::MAX_BYTES + 1).read_to_end(&mut bytes).map_err(|_| unreadable())?;
         ensure!(
-            bytes.len() as u64 <= source::MOST_BYTES,
+            bytes.len() as u64 <= source::MAX_BYTES,
             "Part '{name}' is over the limit of {}.",
-            size(source::MOST_BYTES)
+            size(source::MAX_BYTES)
         );
         Ok(source::decode(&bytes))
     }

@@ -11,7 +11,7 @@ use super::snapshots::{self, Diff};
 use crate::tools::Reply;
 use crate::tools::core::NoArguments;
 
-const MOST_SLICES: i64 = 1000;
+const MAX_SLICES: i64 = 1000;
 
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct Measure {
@@ -111,8 +111,8 @@ pub(super) async fn cross_sections(
 ) -> anyhow::Result<Reply> {
     let axis = choose("axis", &axis, &[("X", 0), ("Y", 1), ("Z", 2)])?;
     ensure!(
-        (1..=MOST_SLICES).contains(&num_slices),
-        "Wrong argument `num_slices`: expected 1 to {MOST_SLICES}."
+        (1..=MAX_SLICES).contains(&num_slices),
+        "Wrong argument `num_slices`: expected 1 to {MAX_SLICES}."
     );
     job.report(
         LOOK,

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use takeback_render::Scene;
 
-const MOST_SCENES: usize = 32;
-const MOST_BYTES: usize = 256 << 20;
+const MAX_SCENES: usize = 32;
+const MAX_BYTES: usize = 256 << 20;
 
 pub(super) struct Meshed {
     pub scene: Scene,
@@ -38,8 +38,8 @@ impl SceneCache {
     pub(super) fn insert(&self, key: Key, meshed: Arc<Meshed>) {
         let mut entries = self.entries();
         entries.push_back((key, meshed));
-        while entries.len() > MOST_SCENES
-            || entries.iter().map(|(_, meshed)| meshed.scene.bytes()).sum::<usize>() > MOST_BYTES
+        while entries.len() > MAX_SCENES
+            || entries.iter().map(|(_, meshed)| meshed.scene.bytes()).sum::<usize>() > MAX_BYTES
         {
             entries.pop_front();
         }

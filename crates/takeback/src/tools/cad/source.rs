@@ -1,6 +1,6 @@
 //! Python source, as editors really save it.
 
-pub(super) const MOST_BYTES: u64 = 1 << 20;
+pub(super) const MAX_BYTES: u64 = 1 << 20;
 
 /// UTF-8 or UTF-16 by its byte order mark, and Latin-1 if it is neither. Lines end in `\n`.
 pub(super) fn decode(bytes: &[u8]) -> String {

@@ -7,7 +7,7 @@ use takeback_session::wire::{self, Cell};
 
 use crate::tools::{Call, Reply, Seconds};
 
-const MOST_CODE_BYTES: usize = 4 << 20;
+const MAX_CODE_BYTES: usize = 4 << 20;
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct Arguments {
@@ -40,9 +40,9 @@ pub(crate) async fn execute_ipython_cell(
 }
 
 pub(crate) fn check_size(code: &str) -> anyhow::Result<()> {
-    let limit = MOST_CODE_BYTES >> 20;
+    let limit = MAX_CODE_BYTES >> 20;
     ensure!(
-        code.len() <= MOST_CODE_BYTES,
+        code.len() <= MAX_CODE_BYTES,
         "The code is over the limit of {limit} MB. Send large data with upload_file."
     );
     Ok(())

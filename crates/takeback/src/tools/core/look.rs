@@ -10,7 +10,7 @@ use takeback_session::wire::{self, Difference, FileChanges, Place, Point};
 use super::snapshots::point;
 use crate::tools::{Call, Reply, Seconds};
 
-const MOST_DIFF_LINES: usize = 200;
+const MAX_DIFF_LINES: usize = 200;
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct State {
@@ -124,11 +124,11 @@ pub(crate) fn variable_lines(difference: &Difference) -> String {
     let all: Vec<_> =
         kinds.iter().flat_map(|(sign, lines)| lines.iter().map(move |line| (sign, line))).collect();
     let mut text = String::new();
-    for (sign, (name, line)) in all.iter().take(MOST_DIFF_LINES) {
+    for (sign, (name, line)) in all.iter().take(MAX_DIFF_LINES) {
         let _ = writeln!(text, "{sign} {name}: {}", line.replace('\n', " "));
     }
-    if all.len() > MOST_DIFF_LINES {
-        let _ = writeln!(text, "… and {} more", all.len() - MOST_DIFF_LINES);
+    if all.len() > MAX_DIFF_LINES {
+        let _ = writeln!(text, "… and {} more", all.len() - MAX_DIFF_LINES);
     }
     text + &format!("{} unchanged", difference.unchanged) + &file_lines(&difference.files)
 }

@@ -10,7 +10,7 @@ use takeback_session::wire::{Image, size};
 use crate::tools::{Call, Reply};
 
 /// In base64 this is 5 MB, the most that model providers take.
-const MOST_IMAGE_BYTES: u64 = 3840 << 10;
+const MAX_IMAGE_BYTES: u64 = 3840 << 10;
 
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct Arguments {
@@ -34,10 +34,10 @@ pub(super) async fn read_file(
 
     if let Some(mime_type) = image_type(&start) {
         ensure!(
-            total <= MOST_IMAGE_BYTES,
+            total <= MAX_IMAGE_BYTES,
             "{relpath} is {}, and an image may be {}. Scale it down in a cell, or use download_file.",
             size(total),
-            size(MOST_IMAGE_BYTES)
+            size(MAX_IMAGE_BYTES)
         );
         let base64 = BASE64_STANDARD.encode(read(0, total).await?);
         return Ok(Reply::images([Image { mime_type: mime_type.to_owned(), base64 }]));

@@ -12,10 +12,10 @@ use super::desk::{Desk, Open};
 use crate::tools::Reply;
 use crate::tools::core::NoArguments;
 
-const MOST_IMAGES: usize = 20;
+const MAX_IMAGES: usize = 20;
 /// In base64. It is the most that model providers take.
-const MOST_IMAGE_BYTES: usize = 5 << 20;
-const MOST_BYTES_OF_IMAGES: usize = 20 << 20;
+const MAX_IMAGE_BYTES: usize = 5 << 20;
+const MAX_BYTES_OF_IMAGES: usize = 20 << 20;
 
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct Index {
@@ -69,8 +69,8 @@ pub(super) async fn get_image_output(
     let most_characters = desk.call.app.options.max_output as usize;
     let cell = desk.document().await?.cell(index).await?;
     let all = cell.images();
-    let (mut images, mut notes, mut room) = (Vec::new(), Vec::new(), MOST_BYTES_OF_IMAGES);
-    for (number, image) in (1..).zip(all.iter().take(MOST_IMAGES)) {
+    let (mut images, mut notes, mut room) = (Vec::new(), Vec::new(), MAX_BYTES_OF_IMAGES);
+    for (number, image) in (1..).zip(all.iter().take(MAX_IMAGES)) {
         // Older notebooks break base64 into lines.
         let base64: String = image.data.split_ascii_whitespace().collect();
         if image.mime_type == "image/svg+xml" {
@@ -79,7 +79,7 @@ pub(super) async fn get_image_output(
             notes.push(format!(
                 "Image {number} is SVG, which models cannot view. Its source:\n{source}"
             ));
-        } else if base64.len() > room.min(MOST_IMAGE_BYTES) {
+        } else if base64.len() > room.min(MAX_IMAGE_BYTES) {
             notes.push(format!("Image {number} is too large for a reply. It is in the notebook."));
         } else if BASE64_STANDARD.decode(&base64).is_err() {
             notes.push(format!("Image {number} is damaged: it is not base64."));
@@ -88,8 +88,8 @@ pub(super) async fn get_image_output(
             images.push(Image { mime_type: image.mime_type.to_owned(), base64 });
         }
     }
-    if all.len() > MOST_IMAGES {
-        notes.push(format!("These are the first {MOST_IMAGES} of {} images.", all.len()));
+    if all.len() > MAX_IMAGES {
+        notes.push(format!("These are the first {MAX_IMAGES} of {} images.", all.len()));
     }
     Ok(Answer::Blocks(Reply::images(images).with_notes(&notes)))
 }

@@ -1,0 +1,206 @@
+//! Snapshots: frozen processes, each of which can wake any number of clones.
+
+use std::cell::{Cell, RefCell};
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::rc::{Rc, Weak};
+use std::time::Duration;
+
+use rustix::net::{
+    AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+};
+use takeback_snapshot::protocol::Wake;
+use tokio::net::UnixDatagram;
+use tokio::sync::{Mutex, OnceCell};
+
+use super::processes::Processes;
+
+/// Longer than the library waits for a thread to park, four times over.
+const FREEZE_DEADLINE: Duration = Duration::from_secs(20);
+const MAX_SNAPSHOTS: usize = 512;
+
+/// The frozen process exits when this is dropped.
+pub(super) struct Frozen {
+    /// Tokio has no type for `SOCK_SEQPACKET`, and this one reads it alike.
+    channel: UnixDatagram,
+    ready: OnceCell<Result<Ready, String>>,
+    processes: Rc<Processes>,
+    waking: Mutex<()>,
+    pins: Cell<u32>,
+    is_released: Cell<bool>,
+}
+
+pub(super) struct Ready {
+    pub pid: i32,
+    /// Whether a clone needs files, locks or ports that the process it replaces may hold.
+    pub claims_anything: bool,
+    pub write_locked: Option<String>,
+}
+
+/// Every snapshot in the sandbox, oldest first.
+pub(super) struct Freezer {
+    all: RefCell<Vec<Weak<Frozen>>>,
+    processes: Rc<Processes>,
+}
+
+/// Keeps a snapshot from being dropped to free memory.
+pub(super) struct Pin(Rc<Frozen>);
+
+impl Freezer {
+    pub(super) fn new(processes: Rc<Processes>) -> Self {
+        Self { all: RefCell::default(), processes }
+    }
+
+    /// A snapshot that is yet to be taken, and the descriptor to give the kernel for it.
+    pub(super) fn prepare(&self) -> io::Result<(Rc<Frozen>, OwnedFd)> {
+        let (ours, theirs) = rustix::net::socketpair(
+            AddressFamily::UNIX,
+            SocketType::SEQPACKET,
+            SocketFlags::CLOEXEC,
+            None,
+        )?;
+        rustix::io::ioctl_fionbio(&ours, true)?;
+        let frozen = Rc::new(Frozen {
+            channel: UnixDatagram::from_std(ours.into())?,
+            ready: OnceCell::new(),
+            processes: self.processes.clone(),
+            waking: Mutex::new(()),
+            pins: Cell::new(0),
+            is_released: Cell::new(false),
+        });
+        self.all
+            .borrow_mut()
+            .retain(|other| other.upgrade().is_some_and(|other| !other.is_released.get()));
+        self.all.borrow_mut().push(Rc::downgrade(&frozen));
+        if self.all.borrow().len() > MAX_SNAPSHOTS
+            && let Some(oldest) = self.all().into_iter().find(|other| other.is_automatic())
+        {
+            oldest.release();
+        }
+        Ok((frozen, theirs))
+    }
+
+    /// Those that have been taken and are still there.
+    pub(super) fn all(&self) -> Vec<Rc<Frozen>> {
+        let all = self.all.borrow();
+        all.iter().filter_map(Weak::upgrade).filter(|frozen| frozen.pid().is_some()).collect()
+    }
+}
+
+impl Frozen {
+    /// Waits until the snapshot has been taken, or has failed.
+    pub(super) async fn ready(&self) -> Result<&Ready, &str> {
+        let ready = self.ready.get_or_init(|| async {
+            let message = tokio::time::timeout(FREEZE_DEADLINE, self.receive()).await;
+            let ready = parse_ready(&message.ok().and_then(Result::ok).unwrap_or_default())?;
+            self.processes.track_frozen(ready.pid);
+            Ok(ready)
+        });
+        match ready.await {
+            Ok(_) if self.pid().is_none() => Err("its process has ended"),
+            ready => ready.as_ref().map_err(String::as_str),
+        }
+    }
+
+    /// Has [`Self::ready`] noticed as soon as it happens, though nobody waits for it yet.
+    /// Drops `then` at that moment.
+    pub(super) fn expect_soon(self: &Rc<Self>, then: impl Sized + 'static) {
+        let frozen = self.clone();
+        tokio::task::spawn_local(async move {
+            let _ = frozen.ready().await;
+            drop(then);
+        });
+    }
+
+    pub(super) fn pid(&self) -> Option<i32> {
+        let pid = self.ready.get()?.as_ref().ok()?.pid;
+        (!self.is_released.get() && self.processes.is_frozen(pid)).then_some(pid)
+    }
+
+    /// False once it has failed or gone. True while it is still being taken.
+    pub(super) fn may_wake(&self) -> bool {
+        !self.ready.initialized() || self.pid().is_some()
+    }
+
+    pub(super) fn is_automatic(&self) -> bool {
+        self.pins.get() == 0
+    }
+
+    pub(super) fn pin(self: &Rc<Self>) -> Pin {
+        self.pins.set(self.pins.get() + 1);
+        Pin(self.clone())
+    }
+
+    /// Ends the process now, whoever still refers to it.
+    pub(super) fn release(&self) {
+        self.is_released.set(true);
+        let _ = rustix::net::shutdown(&self.channel, rustix::net::Shutdown::Both);
+    }
+
+    /// Returns the pid of a clone that talks on these descriptors.
+    pub(super) async fn wake(
+        &self,
+        purpose: Wake,
+        plumbing: [BorrowedFd<'_>; 2],
+    ) -> io::Result<i32> {
+        self.ready().await.map_err(io::Error::other)?;
+        let _turn = self.waking.lock().await;
+        send_with(self.channel.as_fd(), &[purpose as u8], &plumbing)?;
+        let Ok(answer) = tokio::time::timeout(FREEZE_DEADLINE, self.receive()).await else {
+            // A late answer would be taken for the next one.
+            self.release();
+            return Err(io::ErrorKind::TimedOut.into());
+        };
+        match answer?.first_chunk().map(|pid| i32::from_ne_bytes(*pid)) {
+            Some(pid @ 2..) => Ok(pid),
+            Some(error) => Err(io::Error::from_raw_os_error(error.saturating_neg())),
+            None => Err(io::Error::other("its process has ended")),
+        }
+    }
+
+    async fn receive(&self) -> io::Result<Vec<u8>> {
+        let mut buffer = [0; 4200];
+        let length = self.channel.recv(&mut buffer).await?;
+        Ok(buffer[..length].to_vec())
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        self.0.pins.set(self.0.pins.get() - 1);
+    }
+}
+
+/// Sends bytes with up to two descriptors.
+pub(super) fn send_with(
+    socket: BorrowedFd,
+    bytes: &[u8],
+    descriptors: &[BorrowedFd],
+) -> io::Result<usize> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut rights = SendAncillaryBuffer::new(&mut space);
+    if !descriptors.is_empty() {
+        rights.push(SendAncillaryMessage::ScmRights(descriptors));
+    }
+    Ok(rustix::net::sendmsg(socket, &[IoSlice::new(bytes)], &mut rights, SendFlags::NOSIGNAL)?)
+}
+
+fn parse_ready(message: &[u8]) -> Result<Ready, String> {
+    use rustix::io::Errno;
+    match message.split_first_chunk().map(|(pid, rest)| (i32::from_ne_bytes(*pid), rest)) {
+        Some((pid @ 2.., [claims, path @ ..])) => {
+            let write_locked =
+                (!path.is_empty()).then(|| String::from_utf8_lossy(path).into_owned());
+            Ok(Ready { pid, claims_anything: *claims != 0, write_locked })
+        }
+        Some((error @ -4095..0, _)) => Err(match Errno::from_raw_os_error(-error) {
+            Errno::TIMEDOUT => "a thread would not pause".to_owned(),
+            Errno::NOSYS => {
+                "their library needs glibc on x86-64, and leave to run code from memory".to_owned()
+            }
+            other => other.to_string(),
+        }),
+        _ => Err("Python did not take it".to_owned()),
+    }
+}

@@ -1,0 +1,239 @@
+//! Collects what a branch prints and shows, in bounded memory.
+
+mod excerpt;
+mod terminal;
+
+use std::cell::RefCell;
+use std::io::Write;
+use std::mem;
+use std::rc::Rc;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use tokio::sync::Notify;
+
+use self::excerpt::Excerpt;
+use self::terminal::{Decoder, Terminal};
+use super::workspace::Workspace;
+use takeback_wire::{Bundle, Image, Output};
+
+const MAX_IMAGES: usize = 20;
+const MAX_SAVED_IMAGES: usize = 200;
+/// In base64, as are the two below.
+const MAX_IMAGE_BYTES: usize = 5 << 20;
+const MAX_BYTES_OF_IMAGES: usize = 20 << 20;
+const MAX_STREAMED_TEXT: usize = 16 << 20;
+const MAX_QUEUED_BYTES: usize = 128 << 20;
+
+/// Output that comes between cells waits here for the next one.
+pub(super) struct Collector {
+    state: RefCell<State>,
+    workspace: Rc<Workspace>,
+    limit: usize,
+    /// Notified when there is output to forward.
+    pub queued: Notify,
+}
+
+struct State {
+    decoders: [Decoder; 2],
+    terminal: Terminal,
+    excerpt: Excerpt,
+    images: Vec<Image>,
+    saved_images: usize,
+    clear_before_next: bool,
+    /// Set while a cell's outputs are being forwarded.
+    queue: Option<Queue>,
+}
+
+#[derive(Default)]
+struct Queue {
+    outputs: Vec<Output>,
+    bytes: usize,
+    text_so_far: usize,
+}
+
+impl Collector {
+    pub(super) fn new(workspace: Rc<Workspace>, limit: usize) -> Rc<Self> {
+        let state = RefCell::new(State::new(Excerpt::new(workspace.clone(), limit)));
+        Rc::new(Self { state, workspace, limit, queued: Notify::new() })
+    }
+
+    pub(super) fn start_forwarding(&self) {
+        let (earlier, _) = self.finish();
+        self.state.borrow_mut().queue = Some(Queue::default());
+        if !earlier.is_empty() {
+            self.print(false, format!("{earlier}\n").as_bytes());
+        }
+    }
+
+    pub(super) fn take_queued(&self) -> Vec<Output> {
+        let mut state = self.state.borrow_mut();
+        let Some(queue) = &mut state.queue else { return Vec::new() };
+        queue.bytes = 0;
+        mem::take(&mut queue.outputs)
+    }
+
+    pub(super) fn print(&self, stderr: bool, bytes: &[u8]) {
+        let mut state = self.state.borrow_mut();
+        let text = state.decoders[usize::from(stderr)].decode(bytes);
+        self.clear_if_due(&mut state);
+        state.write(&text);
+        if let Some(queue) = &mut state.queue {
+            queue.push_text(stderr, &text);
+            self.queued.notify_one();
+        }
+    }
+
+    /// `bytes` is the size of the message that brought it.
+    pub(super) fn show(&self, output: Output, bytes: usize) {
+        let mut state = self.state.borrow_mut();
+        match &output {
+            Output::Stream { .. } => return,
+            Output::Clear { wait } => {
+                state.clear_before_next = true;
+                if !wait {
+                    self.clear_if_due(&mut state);
+                }
+            }
+            Output::Result { data, .. }
+            | Output::Display { data, .. }
+            | Output::Update { data, .. } => {
+                self.clear_if_due(&mut state);
+                let text = self.keep_image(&mut state, data).unwrap_or_else(|| plain_text(data));
+                if !text.is_empty() {
+                    let start = if state.terminal.is_at_line_start() { "" } else { "\n" };
+                    state.write(&format!("{start}{text}\n"));
+                }
+            }
+        }
+        if let Some(queue) = &mut state.queue {
+            queue.push(output, bytes);
+            self.queued.notify_one();
+        }
+    }
+
+    pub(super) fn latest_line(&self) -> String {
+        self.state.borrow().terminal.latest_line().chars().take(200).collect()
+    }
+
+    /// Takes the text and images so far.
+    pub(super) fn finish(&self) -> (String, Vec<Image>) {
+        let mut state = self.state.replace(State::new(self.new_excerpt()));
+        let unfinished = state.decoders.each_mut().map(Decoder::finish).concat();
+        state.write(&unfinished);
+        state.excerpt.push(&state.terminal.finish());
+        (state.excerpt.finish(), state.images)
+    }
+
+    fn new_excerpt(&self) -> Excerpt {
+        Excerpt::new(self.workspace.clone(), self.limit)
+    }
+
+    fn clear_if_due(&self, state: &mut State) {
+        if mem::take(&mut state.clear_before_next) {
+            (state.terminal, state.excerpt) = (Terminal::default(), self.new_excerpt());
+            state.images.clear();
+        }
+    }
+
+    /// Returns the text that stands for the bundle's image, if it has one.
+    fn keep_image(&self, state: &mut State, data: &Bundle) -> Option<String> {
+        let kinds = [("image/png", "png"), ("image/jpeg", "jpg"), ("image/svg+xml", "svg")];
+        let (mime_type, extension, content) = kinds
+            .into_iter()
+            .find_map(|(kind, extension)| Some((kind, extension, data.get(kind)?.as_str()?)))?;
+        let is_text = extension == "svg";
+        let bytes = if is_text {
+            content.into()
+        } else {
+            BASE64_STANDARD.decode(content.replace(['\n', '\r'], "")).ok()?
+        };
+        let held: usize = state.images.iter().map(|image| image.base64.len()).sum();
+        let fits = state.images.len() < MAX_IMAGES
+            && content.len() <= MAX_IMAGE_BYTES.min(MAX_BYTES_OF_IMAGES.saturating_sub(held));
+        if fits && !is_text {
+            state.images.push(Image {
+                mime_type: mime_type.to_owned(),
+                base64: BASE64_STANDARD.encode(&bytes),
+            });
+        }
+        if state.queue.is_some() {
+            // The notebook holds it.
+            return Some("[Image]".to_owned());
+        }
+        state.saved_images += 1;
+        if state.saved_images > MAX_SAVED_IMAGES {
+            return Some(format!("[Image not saved: a cell may save {MAX_SAVED_IMAGES}]"));
+        }
+        let saved = self
+            .workspace
+            .create_ours("image", extension)
+            .and_then(|(mut file, path)| file.write_all(&bytes).map(|()| path));
+        Some(match saved {
+            Ok(path) if fits => format!("[Image: {path}]"),
+            Ok(path) => format!("[Image, saved but over the limit for a reply: {path}]"),
+            Err(error) => format!("[Image not saved: {error}]"),
+        })
+    }
+}
+
+impl State {
+    fn new(excerpt: Excerpt) -> Self {
+        Self {
+            decoders: Default::default(),
+            terminal: Terminal::default(),
+            excerpt,
+            images: Vec::new(),
+            saved_images: 0,
+            clear_before_next: false,
+            queue: None,
+        }
+    }
+
+    fn write(&mut self, text: &str) {
+        self.terminal.write(text, &mut |settled| self.excerpt.push(settled));
+    }
+}
+
+impl Queue {
+    fn push_text(&mut self, stderr: bool, text: &str) {
+        if text.is_empty() || self.text_so_far > MAX_STREAMED_TEXT {
+            return;
+        }
+        self.text_so_far += text.len();
+        match self.outputs.last_mut() {
+            Some(Output::Stream { stderr: last, text: earlier }) if *last == stderr => {
+                earlier.push_str(text)
+            }
+            _ => self.outputs.push(Output::Stream { stderr, text: text.to_owned() }),
+        }
+        if self.text_so_far > MAX_STREAMED_TEXT {
+            self.warn(&format!("a cell may print {} MB", MAX_STREAMED_TEXT >> 20));
+        }
+    }
+
+    fn push(&mut self, output: Output, bytes: usize) {
+        if self.bytes > MAX_QUEUED_BYTES {
+            return;
+        }
+        self.bytes += bytes;
+        self.outputs.push(output);
+        if self.bytes > MAX_QUEUED_BYTES {
+            self.warn("displays come faster than they can be sent");
+        }
+    }
+
+    fn warn(&mut self, reason: &str) {
+        self.outputs.push(Output::Stream {
+            stderr: true,
+            text: format!("\n[Output cut here: {reason}.]\n"),
+        });
+    }
+}
+
+/// Prefers readable source to a placeholder such as `<IPython.core.display.Markdown object>`.
+fn plain_text(data: &Bundle) -> String {
+    let text = |kind: &str| data.get(kind)?.as_str();
+    let plain = text("text/plain").filter(|plain| !plain.starts_with("<IPython."));
+    plain.or(text("text/markdown")).or(text("text/plain")).unwrap_or_default().to_owned()
+}

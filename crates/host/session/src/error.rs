@@ -1,0 +1,54 @@
+use std::time::Duration;
+
+use takeback_wire::{Reason, Refusal};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    /// Nothing was changed.
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("The sandbox did not start: {0}")]
+    NotStarted(String),
+    #[error(
+        "The sandbox has ended ({0}), so its state is lost: variables, snapshots and branches. The next call starts a new one."
+    )]
+    Lost(String),
+    #[error(
+        "The session expired after {} without a call, so its state is lost: variables, snapshots and branches. {} Nothing was run. The next call starts a new sandbox.",
+        span(*after),
+        if *keeps_files { "The files in /app are kept." } else { "So are the files in /app." }
+    )]
+    Expired { after: Duration, keeps_files: bool },
+    #[error(
+        "The branch '{0}' went with its sandbox, which expired or ended, so its state is lost. fork_session makes a new one."
+    )]
+    BranchLost(String),
+    #[error(
+        "The connection to the sandbox failed ({0}), and this call was cancelled. The state should be as it was: the next call connects again."
+    )]
+    Disconnected(&'static str),
+    #[error("Unknown session '{handle:.200}'. Known sessions: {known}.")]
+    UnknownSession { handle: String, known: String },
+}
+
+impl Error {
+    pub fn reason(&self) -> Option<Reason> {
+        match self {
+            Self::Refused(refusal) => Some(refusal.reason),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn closed() -> Self {
+        Refusal::other("The session was closed while this call ran.").into()
+    }
+}
+
+fn span(time: Duration) -> String {
+    match time.as_secs() {
+        seconds @ 60.. if seconds % 60 == 0 => format!("{} min", seconds / 60),
+        _ => format!("{} s", time.as_secs_f64()),
+    }
+}
