@@ -7,8 +7,8 @@ use std::sync::Arc;
 use anyhow::{Context, bail, ensure};
 use takeback_sandbox::network::Rules;
 use takeback_sandbox::{Backend, Cluster, DataFolder, PackageIndex, Settings};
-use takeback_session::wire::Limits;
 use takeback_session::{Launcher, Pool, Registry, Tenant};
+use takeback_wire::Limits;
 
 use crate::host_files::HostFiles;
 use crate::kubernetes;

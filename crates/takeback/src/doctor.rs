@@ -10,8 +10,8 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use takeback_sandbox::network::Mode;
 use takeback_sandbox::{Docker, PackageIndex};
-use takeback_session::wire::{Call, Cause, Cell, Place, Started};
 use takeback_session::{DEFAULT_SESSION, Session};
+use takeback_wire::{Call, Cause, Cell, Place, Started};
 
 use crate::app::{App, Surroundings};
 use crate::options::{Options, SandboxKind};

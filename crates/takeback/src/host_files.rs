@@ -147,7 +147,7 @@ impl HostFiles {
                 self.allowed.iter().map(|folder| folder.display().to_string()).collect();
             format!(
                 "Allowed: {}. The operator adds folders with --allowed-dir.",
-                takeback_session::wire::list(&allowed, ", ")
+                takeback_wire::list(&allowed, ", ")
             )
         };
         let direction = if direction == Direction::Upload { "upload" } else { "download" };

@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use serde_json::{Map, Value};
 use takeback_notebook::{Bundle, Event};
-use takeback_session::wire::{self, Cell, Outcome, Output};
 use takeback_session::{Interrupter, Result, Session};
+use takeback_wire::{self as wire, Cell, Outcome, Output};
 
 use super::checkpoints::Step;
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use takeback_notebook::Event;
 use takeback_notebook::kernel::{Engine, Publisher, Request};
 use takeback_session::Session;
-use takeback_session::wire::{Call, Cell, OnError, Place, Point};
+use takeback_wire::{Call, Cell, OnError, Place, Point};
 use tokio::sync::{Mutex, Notify, oneshot};
 
 use super::history::History;

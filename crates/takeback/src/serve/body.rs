@@ -6,7 +6,7 @@ use futures::Stream;
 use http_body_util::BodyExt;
 use hyper::StatusCode;
 use hyper::body::{Body, Bytes, Incoming};
-use takeback_session::wire::size;
+use takeback_wire::size;
 use tokio::time::{Instant, timeout};
 
 use super::reply::Refusal;

@@ -15,8 +15,8 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_perc
 use rmcp::model::JsonObject;
 use serde_json::json;
 use takeback_policy::{Outcome, Ticket, Verdict};
-use takeback_session::wire::Reason;
 use takeback_session::{Error, Session};
+use takeback_wire::Reason;
 use tokio_util::io::StreamReader;
 
 use super::body::{self, Limit};

@@ -3,7 +3,7 @@
 use rmcp::model::{CallToolResult, ContentBlock};
 use serde::Serialize;
 use serde_json::json;
-use takeback_session::wire::{Image, Outcome};
+use takeback_wire::{Image, Outcome};
 
 pub(crate) struct Reply(pub CallToolResult);
 

@@ -189,7 +189,7 @@ impl Tool {
     pub(crate) fn prepare(&self, call: Call, arguments: JsonObject) -> anyhow::Result<Work> {
         let known: Vec<&String> = self.arguments().map(|(name, _)| name).collect();
         if let Some(unknown) = arguments.keys().find(|name| !known.contains(name)) {
-            let known = takeback_session::wire::list(&known, ", ");
+            let known = takeback_wire::list(&known, ", ");
             return Err(anyhow!(
                 "Unknown argument `{unknown:.200}`. The arguments of {} are: {known}.",
                 self.name()

@@ -106,7 +106,7 @@ impl Kernel {
         let mut sources = BTreeMap::new();
         collect_sources(&SOURCES, &mut sources);
         let library = takeback_snapshot::SHARED_OBJECT;
-        let settings = wire::encode(
+        let settings = takeback_wire::encode(
             &json!({"sources": sources, "preload": host.settings.preload}),
             library.len(),
         );
@@ -215,7 +215,7 @@ impl Kernel {
     }
 
     async fn send(&self, command: &Value, descriptor: Option<OwnedFd>) -> io::Result<()> {
-        self.ends.send(&wire::encode(command, 0)?, descriptor).await
+        self.ends.send(&takeback_wire::encode(command, 0)?, descriptor).await
     }
 
     /// None once the process has ended.

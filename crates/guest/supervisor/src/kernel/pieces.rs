@@ -1,7 +1,5 @@
 //! Picks the kernel's own messages out of its output pipe. `link.py` writes them.
 
-use takeback_wire;
-
 const MARK: &[u8] = b"\xff\xfetkb\xfd";
 const HEADER: usize = MARK.len() + 3;
 const MAX_PIECE_BYTES: usize = 4096;
@@ -68,7 +66,7 @@ impl Splitter {
         let Some(header) = self.message.as_ref().and_then(|message| message.first_chunk()) else {
             return;
         };
-        let Ok((json, blob)) = wire::lengths(*header) else {
+        let Ok((json, blob)) = takeback_wire::lengths(*header) else {
             self.message = None;
             return take(Piece::TooLarge);
         };

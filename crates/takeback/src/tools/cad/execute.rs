@@ -5,7 +5,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
-use takeback_session::wire::{Cause, Failure, Outcome, Place};
+use takeback_wire::{Cause, Failure, Outcome, Place};
 
 use super::job::{Job, LOOK};
 use super::location::Location;

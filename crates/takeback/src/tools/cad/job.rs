@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, bail};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use takeback_session::wire::{self, Cause, Outcome, Place, Point};
+use takeback_wire::{self as wire, Cause, Outcome, Place, Point};
 
 use super::{Cad, setup};
 use crate::tools::{Call, Reply, Seconds};

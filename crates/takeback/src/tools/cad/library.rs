@@ -8,7 +8,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-use takeback_session::wire::size;
+use takeback_wire::size;
 use tokio::task::spawn_blocking;
 
 use super::job::{Job, LOOK, STEP, value_of};

@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::ensure;
 use takeback_sandbox::GUEST_WORKSPACE;
-use takeback_session::wire::size;
+use takeback_wire::size;
 use tokio::io::AsyncReadExt;
 
 use crate::tools::Call;

@@ -10,7 +10,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 use takeback_render::{Axis, Clip, Color, Direction, RenderError, Scene, Style, View};
-use takeback_session::wire::{Image, Place};
+use takeback_wire::{Image, Place};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 

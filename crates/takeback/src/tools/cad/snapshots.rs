@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use takeback_session::wire::{Place, Point, Reason};
+use takeback_wire::{Place, Point, Reason};
 
 use super::choice::choose;
 use super::difference::{self, Geometry};

@@ -3,7 +3,7 @@
 use anyhow::ensure;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use takeback_session::wire::{self, Cell};
+use takeback_wire::{self as wire, Cell};
 
 use crate::tools::{Call, Reply, Seconds};
 

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use takeback_session::wire::{self, Difference, FileChanges, Place, Point};
+use takeback_wire::{self as wire, Difference, FileChanges, Place, Point};
 
 use super::snapshots::point;
 use crate::tools::{Call, Reply, Seconds};

@@ -5,7 +5,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use takeback_session::wire::{Image, size};
+use takeback_wire::{Image, size};
 
 use crate::tools::{Call, Reply};
 

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
-use takeback_session::wire::list;
+use takeback_wire::list;
 
 use super::NoArguments;
 use super::snapshots::point;

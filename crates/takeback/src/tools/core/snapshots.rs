@@ -2,7 +2,7 @@
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use takeback_session::wire::Point;
+use takeback_wire::Point;
 
 use super::NoArguments;
 use crate::tools::{Call, Reply};

@@ -2,7 +2,7 @@
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use takeback_session::wire::size;
+use takeback_wire::size;
 
 use crate::tools::{Call, Reply};
 

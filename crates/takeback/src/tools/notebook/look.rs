@@ -5,7 +5,7 @@ use base64::prelude::BASE64_STANDARD;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use takeback_session::wire::Image;
+use takeback_wire::Image;
 
 use super::answer::{Answer, OUTPUT_CHARACTERS, output_of, shorten};
 use super::desk::{Desk, Open};

@@ -8,7 +8,7 @@ use takeback_notebook::Event;
 use takeback_notebook::live::{Ending, Execution, KernelInfo, RemoteKernel};
 use takeback_sandbox::Report;
 use takeback_session::Session;
-use takeback_session::wire::{Cell, OnError};
+use takeback_wire::{Cell, OnError};
 use tokio_util::sync::CancellationToken;
 
 use crate::jupyter::checkpoints::{self, Rewound, Step};

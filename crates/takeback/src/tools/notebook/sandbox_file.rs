@@ -8,7 +8,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use takeback_notebook::{Error, MAX_NOTEBOOK_BYTES, Result, Stamp, Store};
 use takeback_session::Session;
-use takeback_session::wire::Reason;
+use takeback_wire::Reason;
 
 pub(super) struct SandboxFile {
     session: Session,
