@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import IO, Any
 
 from .client import binary
@@ -36,9 +37,9 @@ class Wire:
 
 
 @contextmanager
-def wire(*flags: str) -> Iterator[Wire]:
+def wire(*flags: str, program: Path | None = None) -> Iterator[Wire]:
     """The release build, with its sandbox and snapshots on, and the benchmark's own Python."""
-    command = [str(binary("release")), "mcp", "--python", sys.executable, *flags]
+    command = [str(program or binary("release")), "mcp", "--python", sys.executable, *flags]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
         assert server.stdin and server.stdout
         yield Wire(server.pid, server.stdin, server.stdout)
