@@ -12,20 +12,18 @@ use takeback_wire::Limits;
 
 use crate::host_files::HostFiles;
 use crate::kubernetes;
-use crate::options::{Options, SandboxKind};
+use crate::options::{Options, SandboxKind, Toolset};
 use crate::policy::Guard;
-use crate::tools::Toolbox;
+use crate::tools::{self, Host, Toolbox};
 
 pub(crate) struct App {
     pub options: Options,
-    pub toolbox: Arc<Toolbox>,
-    pub host_files: HostFiles,
+    pub toolbox: Toolbox,
+    pub host: Arc<Host>,
     /// None if there is neither a policy nor an audit log.
     pub guard: Option<Guard>,
     pub launcher: Arc<Launcher>,
     pub workspace: Option<PathBuf>,
-    /// The host folders in which a cell can make a symlink.
-    pub writable_by_cells: Vec<PathBuf>,
 }
 
 /// What a command adds to the flags.
@@ -49,10 +47,12 @@ impl App {
         let cluster =
             (kind == SandboxKind::Kubernetes).then(|| kubernetes::cluster(&options)).transpose()?;
         surroundings.hidden.extend(cluster.iter().flat_map(Cluster::credentials).cloned());
-        let toolbox = Arc::new(Toolbox::new(&options)?);
+        let toolbox = toolbox(&options)?;
         let workspace = options.workspace.as_deref().map(open_workspace).transpose()?;
-        let guard = options.policy.open(workspace.as_slice(), Some(toolbox.clone()))?;
-        options.policy.protect(&mut surroundings);
+        let guard = options.policy.open(workspace.as_slice())?;
+        guard.iter().for_each(|guard| guard.set_tools(toolbox.signatures()));
+        surroundings.hidden.extend(options.policy.hidden_paths());
+        surroundings.read_only.extend(options.policy.read_only_path());
         let Surroundings { is_personal, hidden, read_only } = surroundings;
         let ours = DataFolder::open()?.path().to_owned();
         let host_files = HostFiles::new(
@@ -91,15 +91,14 @@ impl App {
                 file_history_bytes: options.file_history.unwrap_or(2 << 30),
             },
         });
-        Ok(Arc::new(Self {
-            options,
-            toolbox,
-            host_files,
-            guard,
-            launcher,
-            workspace,
+        let host = Arc::new(Host {
+            files: host_files,
+            workspace: workspace.clone(),
             writable_by_cells,
-        }))
+            max_output: options.max_output as usize,
+            notebook: options.notebook.clone(),
+        });
+        Ok(Arc::new(Self { options, toolbox, host, guard, launcher, workspace }))
     }
 
     /// Whether sessions can outlive this server, and be shared with its replicas.
@@ -121,6 +120,20 @@ impl App {
     ) -> Arc<Registry> {
         Arc::new(Registry::new(pool, workspace, self.options.max_sessions as usize, tenant))
     }
+}
+
+/// The tools that the flags ask for.
+pub(crate) fn toolbox(options: &Options) -> anyhow::Result<Toolbox> {
+    let mut toolbox = Toolbox::default();
+    let is_on = |toolset| options.toolsets.iter().any(|on| [toolset, Toolset::All].contains(on));
+    tools::core::add_to(&mut toolbox);
+    if is_on(Toolset::Notebook) || options.notebook.are_given() {
+        tools::notebook::add_to(&mut toolbox, &options.notebook)?;
+    }
+    if is_on(Toolset::Cad) || options.cad.name_a_library() {
+        tools::cad::add_to(&mut toolbox, &options.cad)?;
+    }
+    Ok(toolbox)
 }
 
 fn backend(

@@ -7,7 +7,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::mcp;
 use crate::options::Options;
-use crate::policy::{ApprovalsCommand, PolicyCommand};
+use crate::policy_commands::{ApprovalsCommand, PolicyCommand};
 use crate::proxy::ProxyCommand;
 use crate::serve::{self, ServeOptions};
 

@@ -2,16 +2,20 @@
 
 mod app;
 mod cli;
+mod code;
 mod demo;
+mod dispatcher;
 mod doctor;
 mod host_files;
 mod images;
 mod jupyter;
 mod kubernetes;
 mod logging;
+mod magic;
 mod mcp;
 mod options;
 mod policy;
+mod policy_commands;
 mod proxy;
 mod serve;
 mod tools;

@@ -1,14 +1,16 @@
 //! The audit log: one line of JSON for each call, written when the call ends.
 
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Instant, SystemTime};
 
 use serde::Serialize;
+use takeback_shared::lock;
 
-use crate::exposure::is_replaced;
+use crate::paths::{is_replaced, open_to_append};
+use crate::running::{Record, Records};
 use crate::{Arguments, Call};
 
 /// How a call ended.
@@ -19,16 +21,25 @@ pub enum Outcome {
     Error,
     Cancelled,
     NotRun,
+    /// Its process was killed. The next to open the log writes the line.
+    Interrupted,
 }
 
 /// Leave to run one call. Dropped unfinished, it logs the call as cancelled.
 #[derive(Default)]
 #[must_use]
-pub struct Ticket(Option<(Arc<AuditLog>, Entry, Instant)>);
+pub struct Ticket(Option<Pending>);
+
+struct Pending {
+    log: Arc<AuditLog>,
+    entry: Entry,
+    started: Instant,
+    record: Option<Record>,
+}
 
 impl Ticket {
     pub fn finish(mut self, outcome: Outcome) {
-        if let Some((_, entry, _)) = &mut self.0 {
+        if let Some(Pending { entry, .. }) = &mut self.0 {
             entry.outcome = outcome;
         }
     }
@@ -41,7 +52,7 @@ impl Ticket {
         rule: Option<&str>,
     ) -> Self {
         Self(log.map(|log| {
-            let entry = Entry {
+            let mut entry = Entry {
                 version: 1,
                 time: format!("{:.3}", jiff::Timestamp::try_from(now).unwrap_or_default()),
                 grant: call.grant.to_owned(),
@@ -50,19 +61,26 @@ impl Ticket {
                 decision,
                 rule: rule.map(str::to_owned),
                 duration_ms: 0.0,
-                outcome: Outcome::Cancelled,
+                outcome: Outcome::Interrupted,
                 arguments: log.with_arguments.then(|| call.arguments.clone()),
             };
-            (log.clone(), entry, Instant::now())
+            let record = matches!(decision, Decision::Allow).then(|| log.begin(&entry)).flatten();
+            entry.outcome = Outcome::Cancelled;
+            Pending { log: log.clone(), entry, started: Instant::now(), record }
         }))
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        if let Some((log, entry, started)) = &mut self.0 {
+        if let Some(Pending { log, entry, started, record }) = &mut self.0 {
             entry.duration_ms = started.elapsed().as_micros() as f64 / 1000.0;
-            log.append(entry);
+            let line = entry.line();
+            // Without it, a kill just after the append would give the call a second line.
+            let _ = record.as_mut().map(|record| record.add(&line));
+            if let Err(error) = log.append(&line) {
+                tracing::error!("cannot write the audit log {}: {error}", log.path.display());
+            }
         }
     }
 }
@@ -78,43 +96,47 @@ pub(crate) enum Decision {
 pub(crate) struct AuditLog {
     path: PathBuf,
     with_arguments: bool,
-    is_exposed: bool,
+    running: Option<Records>,
     writer: Mutex<Writer>,
 }
 
 impl AuditLog {
-    pub(crate) fn open(path: &Path, with_arguments: bool, is_exposed: bool) -> io::Result<Self> {
+    /// Also logs the calls that a killed process left in `state_dir`.
+    pub(crate) fn open(
+        path: &Path,
+        with_arguments: bool,
+        state_dir: Option<&Path>,
+    ) -> io::Result<Self> {
         if let Some(folder) = path.parent() {
             std::fs::create_dir_all(folder)?;
         }
-        let writer = Mutex::new(Writer { file: open(path)?, unwritten: Vec::new() });
-        Ok(Self { path: path.into(), with_arguments, is_exposed, writer })
+        let writer = Mutex::new(Writer { file: open_to_append(path)?, unwritten: Vec::new() });
+        let running = state_dir.map(|folder| Records::open(folder, path)).transpose()?;
+        let log = Self { path: path.into(), with_arguments, running, writer };
+        log.running.iter().try_for_each(|running| running.recover(|line| log.append(line)))?;
+        Ok(log)
     }
 
     /// Finds out, before a call runs, whether its line will have somewhere to go.
     pub(crate) fn check(&self) -> io::Result<()> {
-        let mut writer = self.lock();
+        let mut writer = lock(&self.writer);
         if is_replaced(&writer.file, &self.path) {
-            if self.is_exposed {
-                return Err(io::Error::other("it was moved, and cells could change a new one"));
-            }
-            writer.file = open(&self.path)?;
+            writer.file = open_to_append(&self.path)?;
         }
         writer.flush()?;
         reserve(&writer.file)
     }
 
-    fn append(&self, entry: &Entry) {
-        let mut writer = self.lock();
-        let written = serde_json::to_writer(&mut writer.unwritten, entry).map_err(io::Error::from);
-        writer.unwritten.push(b'\n');
-        if let Err(error) = written.and_then(|()| writer.flush()) {
-            tracing::error!("cannot write the audit log {}: {error}", self.path.display());
-        }
+    /// A call is not refused for want of a record: it may be the one that frees the disk.
+    fn begin(&self, entry: &Entry) -> Option<Record> {
+        let record = self.running.as_ref()?.begin(&entry.line());
+        record.inspect_err(|error| tracing::error!("cannot record a running call: {error}")).ok()
     }
 
-    fn lock(&self) -> MutexGuard<'_, Writer> {
-        self.writer.lock().unwrap_or_else(PoisonError::into_inner)
+    fn append(&self, line: &str) -> io::Result<()> {
+        let mut writer = lock(&self.writer);
+        writeln!(writer.unwritten, "{line}")?;
+        writer.flush()
     }
 }
 
@@ -131,6 +153,12 @@ struct Entry {
     outcome: Outcome,
     #[serde(skip_serializing_if = "Option::is_none")]
     arguments: Option<Arguments>,
+}
+
+impl Entry {
+    fn line(&self) -> String {
+        serde_json::to_string(self).unwrap_or_default()
+    }
 }
 
 struct Writer {
@@ -152,13 +180,6 @@ impl Writer {
         }
         Ok(())
     }
-}
-
-fn open(path: &Path) -> io::Result<File> {
-    let mut options = OpenOptions::new();
-    #[cfg(unix)]
-    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    options.create(true).append(true).open(path)
 }
 
 /// Claims disk space past the end of the file, without writing any. A device cannot do that, but

@@ -16,6 +16,18 @@ pub struct Call<'a> {
     pub tool: &'a str,
     /// With omitted arguments filled in, where their defaults are known.
     pub arguments: &'a Arguments,
+    /// A second tool whose rules the call must pass, with that tool's arguments. The call is still
+    /// charged once to each counter, approved once and logged once.
+    pub also: Option<(&'a str, &'a Arguments)>,
+    /// Why the call would fail, if that is known. It is then refused where a person would be asked.
+    pub fault: Option<&'a str>,
+}
+
+/// A person's decision, when it comes with the call instead of through the store.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Answer {
+    pub id: String,
+    pub approved: bool,
 }
 
 /// A refusal. It prints as the text that the agent gets.
@@ -41,6 +53,8 @@ impl<'a> Call<'a> {
             root_session: "default",
             tool,
             arguments,
+            also: None,
+            fault: None,
         }
     }
 }

@@ -2,28 +2,32 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
+use takeback_shared::lock;
+
 use crate::audit::{AuditLog, Decision};
-use crate::exposure::is_exposed;
+use crate::paths::{check_symlinks, full_path};
+use crate::policy::microseconds;
 use crate::store::Settled;
-use crate::watch::Watched;
-use crate::{Approval, Call, Denial, LoadError, Outcome, Policy, Store, StoreError, Ticket};
+use crate::watch::{OnLoad, Watched};
+use crate::{
+    Answer, Approval, Call, Denial, LoadError, Outcome, Policy, Store, StoreError, Ticket,
+};
 
 pub type Clock = Arc<dyn Fn() -> SystemTime + Send + Sync>;
-
-/// Sees each version of the policy as it comes into force.
-pub type OnLoad = Box<dyn Fn(&Policy) + Send>;
 
 pub struct Settings<'a> {
     /// Without one, every call is allowed.
     pub policy: Option<&'a Path>,
     /// Without one, counters start empty and are forgotten.
     pub state_dir: Option<&'a Path>,
+    /// Whether other policy files that use the same state share this one's counters and approvals.
+    pub shares_state: bool,
     pub audit_log: Option<&'a Path>,
     pub audit_arguments: bool,
-    /// Resolved folders that cells can write to. Our files there may be edited, but not replaced.
+    /// Resolved folders that cells can write to.
     pub shared_folders: &'a [PathBuf],
     pub clock: Clock,
     pub on_load: OnLoad,
@@ -35,6 +39,7 @@ impl Default for Settings<'_> {
         Self {
             policy: None,
             state_dir: None,
+            shares_state: true,
             audit_log: None,
             audit_arguments: false,
             shared_folders: &[],
@@ -65,13 +70,6 @@ pub enum Verdict {
     Ask(Approval),
 }
 
-/// A person's decision, when it comes with the call instead of through [`Store::decide`].
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Answer {
-    pub id: String,
-    pub approved: bool,
-}
-
 pub struct Gate {
     enforced: Option<Enforced>,
     audit: Option<Arc<AuditLog>>,
@@ -80,18 +78,22 @@ pub struct Gate {
 
 impl Gate {
     pub fn open(settings: Settings<'_>) -> Result<Self, OpenError> {
-        let exposed = |path: &Path| {
-            let exposed = is_exposed(path, settings.shared_folders);
-            exposed.map_err(|error| OpenError::Exposed(path.into(), error))
-        };
-        settings.state_dir.map(exposed).transpose()?;
+        for path in [settings.policy, settings.state_dir, settings.audit_log].into_iter().flatten()
+        {
+            let checked = check_symlinks(path, settings.shared_folders);
+            checked.map_err(|error| OpenError::Exposed(path.into(), error))?;
+        }
         let enforce = |path| -> Result<_, OpenError> {
-            let policy = Mutex::new(Watched::load(path, exposed(path)?, settings.on_load)?);
-            let store = Mutex::new(settings.state_dir.map_or_else(Store::in_memory, Store::open)?);
+            let policy = Mutex::new(Watched::load(path, settings.on_load)?);
+            let mut store = settings.state_dir.map_or_else(Store::in_memory, Store::open)?;
+            if !settings.shares_state {
+                store.keep_apart(&full_path(path))?;
+            }
+            let store = Mutex::new(store);
             Ok(Enforced { policy, store })
         };
         let audit = |path: &Path| {
-            let log = AuditLog::open(path, settings.audit_arguments, exposed(path)?);
+            let log = AuditLog::open(path, settings.audit_arguments, settings.state_dir);
             log.map(Arc::new).map_err(|error| OpenError::AuditLog(path.into(), error))
         };
         Ok(Self {
@@ -142,7 +144,7 @@ impl Gate {
     fn settle(&self, call: &Call<'_>, answer: Option<&Answer>) -> Settled {
         let Some(enforced) = &self.enforced else { return Settled::Allowed { approved: None } };
         let policy = lock(&enforced.policy).current();
-        let plan = match policy.judge(call.tool, call.arguments) {
+        let plan = match policy.judge(call) {
             Ok(plan) => plan,
             Err(denial) => return Settled::Denied(denial),
         };
@@ -161,15 +163,7 @@ impl Gate {
     }
 }
 
-pub(crate) fn microseconds(time: SystemTime) -> i64 {
-    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as i64
-}
-
 struct Enforced {
     policy: Mutex<Watched>,
     store: Mutex<Store>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -6,21 +6,23 @@
 mod audit;
 mod call;
 mod condition;
-mod exposure;
 mod gate;
+mod paths;
 mod policy;
 mod re2;
 mod read;
+mod running;
 mod store;
 mod watch;
 
 pub use audit::{Outcome, Ticket};
-pub use call::{Arguments, Call, Denial};
+pub use call::{Answer, Arguments, Call, Denial};
 pub use condition::differs_only_in_case;
-pub use gate::{Answer, Clock, Gate, OnLoad, OpenError, Settings, Verdict};
+pub use gate::{Clock, Gate, OpenError, Settings, Verdict};
 pub use policy::{Format, Mention, Policy};
 pub use read::{LoadError, MAX_DEPTH, MAX_SIZE, Problem};
 pub use store::{Approval, Store, StoreError};
+pub use watch::OnLoad;
 
 /// The JSON Schema of both formats, for editors.
 pub const SCHEMA: &str = include_str!("../policy.schema.json");

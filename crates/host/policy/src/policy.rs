@@ -1,18 +1,20 @@
 //! The one model that both formats are read into, and the part of a decision that needs no state.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
+use std::time::SystemTime;
 
 use serde_json::Value;
 
 use crate::call::count;
 use crate::condition::{ArgumentPath, Comparison, Condition, Test};
-use crate::{Arguments, Denial};
+use crate::{Arguments, Call, Denial};
 
 #[derive(Debug, Default)]
 pub struct Policy {
     pub(crate) format: Format,
     pub(crate) allows_unlisted: bool,
-    pub(crate) hidden: HashSet<String>,
+    /// With the line of each.
+    pub(crate) hidden: HashMap<String, usize>,
     pub(crate) tools: HashMap<String, Section>,
     pub(crate) all_tools: Section,
     pub(crate) counters: HashMap<String, Counter>,
@@ -39,12 +41,14 @@ impl Policy {
     }
 
     pub fn hides(&self, tool: &str) -> bool {
-        self.hidden.contains(tool) || self.hidden.contains("*")
+        self.hidden.contains_key(tool) || self.hidden.contains_key("*")
     }
 
-    /// The names under `tools`, in the file's order, for checking against a server's real tools.
+    /// The names under `hide` and `tools`, in the file's order, for checking against a server's real tools.
     pub fn mentions(&self) -> Vec<Mention<'_>> {
-        let mut mentions = Vec::new();
+        let hidden = self.hidden.iter().filter(|(tool, _)| *tool != "*");
+        let mut mentions: Vec<_> =
+            hidden.map(|(tool, &line)| Mention { line, tool, argument: None }).collect();
         for (tool, section) in &self.tools {
             mentions.push(Mention { line: section.line, tool, argument: None });
             let conditions = section.rules.iter().flat_map(|rule| &rule.conditions);
@@ -65,7 +69,20 @@ impl Policy {
     }
 
     /// Applies every rule that looks only at the call, and returns what is left to settle.
-    pub(crate) fn judge(&self, tool: &str, arguments: &Arguments) -> Result<Plan<'_>, Denial> {
+    pub(crate) fn judge(&self, call: &Call<'_>) -> Result<Plan<'_>, Denial> {
+        let mut plan = Plan::default();
+        for (tool, arguments) in [(call.tool, call.arguments)].into_iter().chain(call.also) {
+            self.judge_as(tool, arguments, &mut plan)?;
+        }
+        Ok(plan)
+    }
+
+    fn judge_as<'a>(
+        &'a self,
+        tool: &str,
+        arguments: &Arguments,
+        plan: &mut Plan<'a>,
+    ) -> Result<(), Denial> {
         if self.hides(tool) {
             return Err(Denial::new("hide", format!("the tool {tool:.200} is hidden.")));
         }
@@ -75,7 +92,6 @@ impl Policy {
             return Err(Denial::new("default", message));
         }
         let sections = || own.into_iter().chain([&self.all_tools]);
-        let mut plan = Plan::default();
         for rule in sections().flat_map(|section| &section.rules) {
             match (rule.effect, rule.first_unmet(arguments)?) {
                 (Effect::Require, Some(condition)) => return Err(rule.unmet(condition)),
@@ -88,7 +104,7 @@ impl Policy {
         for limit in sections().flat_map(|section| &section.limits) {
             plan.charges.push((limit, limit.amount(arguments)?));
         }
-        Ok(plan)
+        Ok(())
     }
 }
 
@@ -226,6 +242,10 @@ impl Limit {
 
 /// Times are microseconds since the Unix epoch.
 pub(crate) const SECOND: i64 = 1_000_000;
+
+pub(crate) fn microseconds(time: SystemTime) -> i64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as i64
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Window {

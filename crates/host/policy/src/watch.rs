@@ -1,13 +1,15 @@
 //! A policy file that is read again when it changes.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use crate::exposure::is_replaced;
 use crate::read::read_file;
-use crate::{LoadError, OnLoad, Policy};
+use crate::{LoadError, Policy};
+
+/// Sees each version of the policy as it comes into force.
+pub type OnLoad = Box<dyn Fn(&Policy) + Send>;
 
 /// Each use costs one `stat`. Unlike a watcher, that follows renames and swapped symlinks, works on
 /// any file system, and is never late.
@@ -20,18 +22,14 @@ pub(crate) struct Watched {
     trusted: Option<Stamp>,
     /// A pipe can be read only once.
     is_file: bool,
-    /// Set if cells could write to a file that takes this one's place.
-    only: Option<File>,
     on_load: OnLoad,
 }
 
 impl Watched {
-    pub(crate) fn load(path: &Path, is_exposed: bool, on_load: OnLoad) -> Result<Self, LoadError> {
+    pub(crate) fn load(path: &Path, on_load: OnLoad) -> Result<Self, LoadError> {
         let content = read_file(path)?;
         let policy = Arc::new(parse(path, &content)?);
         let is_file = path.is_file();
-        let only = (is_exposed && is_file).then(|| File::open(path)).transpose();
-        let only = only.map_err(|error| LoadError::Unreadable(path.into(), error))?;
         on_load(&policy);
         Ok(Self {
             path: path.into(),
@@ -39,7 +37,6 @@ impl Watched {
             content: Some(content),
             trusted: None,
             is_file,
-            only,
             on_load,
         })
     }
@@ -56,11 +53,7 @@ impl Watched {
     }
 
     fn reload(&mut self) -> Result<(), LoadError> {
-        let mut content = read_file(&self.path);
-        if self.only.as_ref().is_some_and(|only| is_replaced(only, &self.path)) {
-            let why = "it was replaced by a file that cells can change; check it, and restart";
-            content = Err(LoadError::Unreadable(self.path.clone(), std::io::Error::other(why)));
-        }
+        let content = read_file(&self.path);
         if content.as_ref().ok() == self.content.as_ref() {
             return Ok(());
         }

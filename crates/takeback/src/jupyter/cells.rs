@@ -1,13 +1,14 @@
 //! Runs a cell in a session, and tells what happens as Jupyter's events.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde_json::{Map, Value};
 use takeback_notebook::{Bundle, Event};
-use takeback_session::{Interrupter, Result, Session};
+use takeback_session::{Error, Interrupter, Result, Session};
 use takeback_wire::{self as wire, Cell, Outcome, Output};
 
 use super::checkpoints::Step;
+use crate::magic::Magic;
 
 /// `started` is called once the cell has been sent, with the means to interrupt it.
 pub(crate) async fn run(
@@ -48,6 +49,31 @@ pub(crate) async fn run(
         session.mark(&step.after, began.elapsed()).await?;
     }
     Ok(outcome)
+}
+
+/// Runs the magic that `code` holds, and says what went wrong with it, if anything did.
+pub(crate) async fn run_magic(
+    session: &Session,
+    code: &str,
+    magic: &Magic,
+    step: Option<Step>,
+    mut emit: impl FnMut(Event),
+) -> Result<Option<String>> {
+    let history = session.history(false).await?;
+    let execution_count = Some(u64::from(history.cells) + 1);
+    emit(Event::ExecuteInput { code: code.into(), execution_count });
+    let text = match magic.run(session).await {
+        Err(Error::Refused(refusal)) => {
+            emit(Event::failure("UsageError", &refusal.to_string()));
+            return Ok(Some(format!("UsageError: {refusal}")));
+        }
+        result => result?,
+    };
+    emit(Event::Stream { name: "stdout".into(), text: text + "\n" });
+    if let Some(step) = step.filter(|step| step.starts_at(&history)) {
+        session.mark(&step.after, Duration::ZERO).await?;
+    }
+    Ok(None)
 }
 
 /// The failure without its traceback, and the state that the session is now in.

@@ -12,7 +12,8 @@ use tokio::sync::{Mutex, Notify, oneshot};
 
 use super::history::History;
 use super::{Extras, IMPLEMENTATION, REWIND_REQUEST, cells, checkpoints, language_info};
-use crate::tools::core::execute::check_size;
+use crate::code::check_size;
+use crate::magic::Magic;
 
 /// A display of this type is an item of the reply's `payload`. See `jupyter_payloads.py`.
 const PAYLOAD: &str = "application/vnd.takeback.payload+json";
@@ -113,6 +114,10 @@ impl SessionEngine {
         check_size(code)?;
         let Extras { rollback, step } =
             Extras::deserialize(&metadata[IMPLEMENTATION]).unwrap_or_default();
+        if let Some(magic) = Magic::parse(code) {
+            cells::run_magic(&self.session, code, &magic, step, emit).await?;
+            return Ok(());
+        }
         let on_error = if rollback { OnError::Rollback } else { OnError::Keep };
         let cell = Cell { code: code.into(), timeout: None, on_error, rich: true, silent };
         let (hand_over, interrupter) = oneshot::channel();

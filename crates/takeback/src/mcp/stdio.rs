@@ -13,15 +13,17 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::{MAX_MESSAGE_BYTES, Server};
+use super::server::{MAX_MESSAGE_BYTES, Server};
 use crate::app::{App, Surroundings};
+use crate::dispatcher::Dispatcher;
 use crate::options::Options;
 
 pub(crate) async fn serve_stdio(options: Options) -> anyhow::Result<()> {
     let app = App::new(options, Surroundings { is_personal: true, ..Surroundings::default() })?;
     let grant = takeback_policy::Call::LOCAL_GRANT.to_owned();
-    let server = Server { grant, sessions: app.new_registry(), app, observer: None };
-    server.sessions.warm_up();
+    let dispatcher =
+        Arc::new(Dispatcher { grant, sessions: app.new_registry(), app, observer: None });
+    dispatcher.sessions.warm_up();
 
     let (reader, writer) = stdio::streams();
     let lines = Lines {
@@ -35,7 +37,7 @@ pub(crate) async fn serve_stdio(options: Options) -> anyhow::Result<()> {
     };
     let serving = async {
         loop {
-            match server.clone().serve(lines.clone()).await {
+            match Server(dispatcher.clone()).serve(lines.clone()).await {
                 Ok(running) => break drop(running.waiting().await),
                 // rmcp gives up on a client that opens with the wrong message. We listen again.
                 Err(error) => tracing::debug!("{error}"),
@@ -48,8 +50,8 @@ pub(crate) async fn serve_stdio(options: Options) -> anyhow::Result<()> {
         () = lines.ended.cancelled() => {}
         () = asked_to_stop() => {}
     }
-    server.sessions.close_all();
-    server.app.launcher.backend.finish().await;
+    dispatcher.sessions.close_all();
+    dispatcher.app.launcher.backend.finish().await;
     Ok(())
 }
 

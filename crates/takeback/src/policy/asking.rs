@@ -55,7 +55,7 @@ pub(crate) fn input_required(approval: &Approval) -> Value {
 pub(crate) enum Reply {
     #[default]
     NotAsked,
-    /// The form was dismissed, or the client failed to show it.
+    /// The form was dismissed or left empty, or the client failed to show it.
     Unanswered,
     Answered(Answer),
 }
@@ -64,9 +64,11 @@ impl Reply {
     /// Reads the result of an elicitation.
     pub(crate) fn from_result(id: &str, result: &Value) -> Self {
         let approved = match result["action"].as_str() {
-            Some("accept") => {
-                matches!(result["content"]["approve"], Value::Bool(true) | Value::Null)
-            }
+            Some("accept") => match result["content"]["approve"].as_bool() {
+                Some(approved) => approved,
+                // A client may accept a form that it never showed.
+                None => return Self::Unanswered,
+            },
             Some("decline") => false,
             _ => return Self::Unanswered,
         };

@@ -45,8 +45,7 @@ pub(crate) struct ProxyCommand {
 
 impl ProxyCommand {
     pub(crate) async fn run(self) -> anyhow::Result<ExitCode> {
-        let filter =
-            Arc::new(Filter::new(self.options.open(&[], None)?.context("--policy is missing")?));
+        let filter = Arc::new(Filter::new(self.options.open(&[])?.context("--policy is missing")?));
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
         let stop = futures::future::select(Box::pin(terminate.recv()), Box::pin(interrupt.recv()));

@@ -86,7 +86,8 @@ fn a_call_cancelled_while_a_person_is_asked_never_runs() {
         reply(&filter, json!({"id": 1, "method": "tools/call", "params": {"name": "ship"}}));
     let cancel = json!({"method": "notifications/cancelled", "params": {"requestId": 1}});
     assert_eq!(reply(&filter, cancel)["params"]["requestId"], question["id"]);
-    let late = json!({"id": question["id"], "result": {"action": "accept"}});
+    let late =
+        json!({"id": question["id"], "result": {"action": "accept", "content": {"approve": true}}});
     assert_eq!(forwarded(&filter, late), None);
 }
 
@@ -156,7 +157,7 @@ fn filter() -> (Filter, TempDir) {
     let path = folder.path().to_str().unwrap();
     std::fs::write(format!("{path}/policy"), POLICY).unwrap();
     let flags = Flags::parse_from(["", "--policy", &format!("{path}/policy"), "--state-dir", path]);
-    (Filter::new(flags.options.open(&[], None).unwrap().unwrap()), folder)
+    (Filter::new(flags.options.open(&[]).unwrap().unwrap()), folder)
 }
 
 fn forwarded(filter: &Filter, line: impl ToString) -> Option<String> {

@@ -45,7 +45,7 @@ impl Endpoint {
             .disable_allowed_hosts()
             .with_json_response(true)
             .with_max_request_body_bytes(MAX_MESSAGE_BYTES);
-        let adopts = server.app.keeps_sessions();
+        let adopts = server.0.app.keeps_sessions();
         config.session_store = Some(Arc::new(Handshakes { known: Mutex::default(), adopts }));
         let manager = Arc::new(LocalSessionManager::default());
         let service =

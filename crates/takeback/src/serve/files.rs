@@ -2,7 +2,7 @@
 
 use std::io;
 use std::pin::pin;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
 use futures::{TryStreamExt, stream};
 use http_body_util::{BodyExt, StreamBody};
@@ -12,25 +12,22 @@ use hyper::header::{
 };
 use hyper::{Method, Request, StatusCode, Uri};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
-use rmcp::model::JsonObject;
 use serde_json::json;
-use takeback_policy::{Outcome, Ticket, Verdict};
+use takeback_policy::Denial;
 use takeback_session::{Error, Session};
 use takeback_wire::Reason;
 use tokio_util::io::StreamReader;
 
 use super::body::{self, Limit};
 use super::reply::{self, Refusal, Response};
-use crate::mcp::Server;
-
-/// The name under which the policy judges `DELETE`. There is no such tool.
-pub(crate) const DELETE_FILE: &str = "delete_file";
+use crate::dispatcher::Dispatcher;
+use crate::tools::DELETE_FILE;
 
 pub(super) const PREFIX: &str = "/files/";
 
 /// A transfer does not wait for its session's turn, so it works while a cell runs.
 pub(super) async fn answer(
-    server: &Server,
+    dispatcher: &Dispatcher,
     request: Request<Incoming>,
     limit: Limit,
 ) -> Result<Response, Refusal> {
@@ -46,10 +43,8 @@ pub(super) async fn answer(
         }
     };
     let (path, handle) = target(request.uri())?;
-    let session = server.sessions.find(&handle, Arc::new(|_| ())).await;
-    let ticket = admit(server, tool, &path, &handle).await?;
-    let transfer = async {
-        let session = session?.in_background();
+    let relpath = path.clone();
+    let transfer = |session: Session| async move {
         match method {
             Method::GET => download(&session, &path, None).await,
             Method::HEAD => download(&session, &path, Some(0)).await,
@@ -60,9 +55,7 @@ pub(super) async fn answer(
             _ => upload(&session, &path, request, limit).await,
         }
     };
-    let response = transfer.await;
-    ticket.finish(if response.is_ok() { Outcome::Ok } else { Outcome::Error });
-    response
+    dispatcher.transfer(tool, &relpath, &handle, transfer).await
 }
 
 /// The path and the session's handle.
@@ -84,21 +77,13 @@ fn target(uri: &Uri) -> Result<(String, String), Refusal> {
     Ok((path.into_owned(), handle.unwrap_or_default().into_owned()))
 }
 
-async fn admit(server: &Server, tool: &str, path: &str, handle: &str) -> Result<Ticket, Refusal> {
-    let Some(guard) = &server.app.guard else { return Ok(Ticket::default()) };
-    let mut arguments = JsonObject::from_iter([("relpath".to_owned(), json!(path))]);
-    if !handle.is_empty() {
-        arguments.insert("session".to_owned(), json!(handle));
+impl From<Denial> for Refusal {
+    fn from(denial: Denial) -> Self {
+        match denial.wait {
+            Some(seconds) => Self::new(StatusCode::TOO_MANY_REQUESTS, denial).retry_after(seconds),
+            None => Self::new(StatusCode::FORBIDDEN, denial),
+        }
     }
-    let denial = match guard.admit(&server.attempt(tool, arguments), None).await {
-        Verdict::Allow(ticket) => return Ok(ticket),
-        Verdict::Deny(denial) => denial,
-        Verdict::Ask(approval) => guard.needs_approval(&approval),
-    };
-    Err(match denial.wait {
-        Some(seconds) => Refusal::new(StatusCode::TOO_MANY_REQUESTS, denial).retry_after(seconds),
-        None => Refusal::new(StatusCode::FORBIDDEN, denial),
-    })
 }
 
 async fn upload(

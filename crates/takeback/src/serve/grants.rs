@@ -18,6 +18,7 @@ use super::metrics::Metrics;
 use super::reply::Refusal;
 use super::tokens::Tokens;
 use crate::app::{App, open_workspace};
+use crate::dispatcher::Dispatcher;
 use crate::mcp::Server;
 
 pub(super) struct Grants {
@@ -33,7 +34,7 @@ pub(super) struct Grants {
 }
 
 pub(super) struct Grant {
-    pub server: Server,
+    pub dispatcher: Arc<Dispatcher>,
     pub endpoint: Endpoint,
     requests: TaskTracker,
 }
@@ -99,7 +100,7 @@ impl Grants {
     }
 
     pub(super) fn registries(&self) -> Vec<Arc<Registry>> {
-        lock(&self.grants).values().map(|grant| grant.server.sessions.clone()).collect()
+        lock(&self.grants).values().map(|grant| grant.dispatcher.sessions.clone()).collect()
     }
 
     pub(super) fn reload_tokens(&self) {
@@ -118,13 +119,17 @@ impl Grants {
         let tenant = Tenant { name: name.to_owned(), idle };
         let sessions = app.new_registry_in(self.pool.clone(), workspace, Some(tenant));
         let metrics = self.metrics.clone();
-        let server = Server {
+        let dispatcher = Arc::new(Dispatcher {
             app,
             grant: name.to_owned(),
             sessions,
-            observer: Some(Arc::new(move |tool, outcome, time| metrics.call(tool, outcome, time))),
-        };
-        Ok(Grant { endpoint: Endpoint::new(server.clone()), server, requests: TaskTracker::new() })
+            observer: Some(Box::new(move |tool, outcome, time| metrics.call(tool, outcome, time))),
+        });
+        Ok(Grant {
+            endpoint: Endpoint::new(Server(dispatcher.clone())),
+            dispatcher,
+            requests: TaskTracker::new(),
+        })
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use hyper::StatusCode;
+use takeback_policy::Outcome;
 use takeback_session::Usage;
 
 pub(super) const MEDIA_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
@@ -42,7 +43,13 @@ impl Metrics {
         *self.counts().requests.entry((route, status.as_u16())).or_default() += 1;
     }
 
-    pub(super) fn call(&self, tool: &str, outcome: &'static str, time: Duration) {
+    pub(super) fn call(&self, tool: &str, outcome: Outcome, time: Duration) {
+        let outcome = match outcome {
+            Outcome::Ok => "ok",
+            Outcome::Error => "error",
+            Outcome::Cancelled | Outcome::Interrupted => "cancelled",
+            Outcome::NotRun => "denied",
+        };
         let (mut counts, seconds) = (self.counts(), time.as_secs_f64());
         *counts.calls.entry((tool.to_owned(), outcome)).or_default() += 1;
         let histogram = counts.times.entry(tool.to_owned()).or_default();

@@ -26,7 +26,6 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub(crate) use self::files::DELETE_FILE;
 use self::grants::{Grants, TokenFile};
 use self::metrics::Metrics;
 pub(crate) use self::options::ServeOptions;

@@ -109,7 +109,7 @@ impl Site {
             grant.endpoint.answer(request, patience).await?
         } else {
             let (bytes, hint) = (self.options.max_upload, "--max-upload sets it.");
-            files::answer(&grant.server, request, Limit { bytes, hint, patience }).await?
+            files::answer(&grant.dispatcher, request, Limit { bytes, hint, patience }).await?
         };
         // A request lasts as long as its response's body.
         let held = (work, place);

@@ -37,6 +37,19 @@ impl Reply {
         reply.with_images(outcome.images).with_notes(&outcome.notes)
     }
 
+    /// As for a cell that only printed `text`.
+    pub(crate) fn of_magic(result: Result<String, String>) -> Self {
+        let (Ok(text) | Err(text)) = &result;
+        let structured = json!({"result": text});
+        let mut reply = result.map_or_else(Self::error, Self::text);
+        reply.0.structured_content = Some(structured);
+        reply
+    }
+
+    pub(crate) fn is_error(&self) -> bool {
+        self.0.is_error == Some(true)
+    }
+
     pub(crate) fn with_images(mut self, images: impl IntoIterator<Item = Image>) -> Self {
         self.0.content.extend(
             images.into_iter().map(|image| ContentBlock::image(image.base64, image.mime_type)),

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{anyhow, ensure};
+use anyhow::anyhow;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use rmcp::model::{JsonObject, ToolAnnotations};
@@ -14,27 +14,20 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Value, json};
-use takeback_sandbox::Report;
-use takeback_session::{Registry, Session};
 
-use super::Reply;
-use crate::app::App;
+use super::call::Call;
+use super::reply::Reply;
 
 pub(crate) struct Tool {
     pub definition: rmcp::model::Tool,
     session: SessionUse,
     handler: Box<Handler>,
+    check: Option<Box<Check>>,
     error_reply: fn(String) -> Reply,
 }
 
-/// What a handler works with. It has its session's turn, and is dropped if the call is cancelled.
-pub(crate) struct Call {
-    pub app: Arc<App>,
-    pub sessions: Arc<Registry>,
-    pub session: Session,
-    /// Takes a line for the next progress notification.
-    pub report: Report,
-}
+/// A call whose arguments were found good. Nothing runs until it is awaited.
+pub(crate) type Work = BoxFuture<'static, anyhow::Result<Reply>>;
 
 /// What a tool does to its surroundings, for MCP's annotations.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,7 +51,7 @@ enum SessionUse {
     None,
 }
 
-type Work = BoxFuture<'static, anyhow::Result<Reply>>;
+type Check = dyn Fn(&Call, JsonObject) -> anyhow::Result<()> + Send + Sync;
 type Handler = dyn Fn(Call, JsonObject) -> anyhow::Result<Work> + Send + Sync;
 
 impl Tool {
@@ -119,7 +112,23 @@ impl Tool {
         }
         let definition =
             rmcp::model::Tool::new(name, description, schema).with_annotations(annotations);
-        Self { definition, session: SessionUse::InTurn, handler, error_reply: Reply::error }
+        Self {
+            definition,
+            session: SessionUse::InTurn,
+            handler,
+            check: None,
+            error_reply: Reply::error,
+        }
+    }
+
+    /// Adds a quick test that a call can work at all, so that nobody is asked to approve one that
+    /// cannot. It runs before the policy and out of turn, so it must change nothing.
+    pub(crate) fn with_check<Arguments: DeserializeOwned>(
+        self,
+        check: impl Fn(&Call, &Arguments) -> anyhow::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        let check = move |call: &Call, arguments| check(call, &parse(arguments)?);
+        Self { check: Some(Box::new(check)), ..self }
     }
 
     /// For a tool whose errors have a shape of their own, wrong arguments included.
@@ -177,15 +186,20 @@ impl Tool {
         self.session == SessionUse::InTurn
     }
 
-    pub(crate) fn check_session(&self, handle: &str) -> anyhow::Result<()> {
-        ensure!(
-            self.session != SessionUse::Named || !handle.is_empty(),
-            "Missing argument `session`."
-        );
-        Ok(())
+    pub(crate) fn needs_named_session(&self) -> bool {
+        self.session == SessionUse::Named
     }
 
-    /// Checks the arguments, which no longer hold `session`. Nothing runs until the work is awaited.
+    /// The error of the test that [`Self::with_check`] added, if it fails.
+    pub(crate) fn check(&self, call: &Call, arguments: &JsonObject) -> anyhow::Result<()> {
+        self.check.as_ref().map_or(Ok(()), |check| {
+            let mut arguments = arguments.clone();
+            arguments.shift_remove("session");
+            check(call, arguments)
+        })
+    }
+
+    /// Parses the arguments, which no longer hold `session`.
     pub(crate) fn prepare(&self, call: Call, arguments: JsonObject) -> anyhow::Result<Work> {
         let known: Vec<&String> = self.arguments().map(|(name, _)| name).collect();
         if let Some(unknown) = arguments.keys().find(|name| !known.contains(name)) {

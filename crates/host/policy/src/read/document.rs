@@ -9,7 +9,7 @@ use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 use serde_json::{Number, Value};
 
-use super::{MAX_DEPTH, MAX_SIZE, Problem};
+use super::problem::{MAX_DEPTH, MAX_SIZE, Problem};
 
 #[derive(Clone, Debug)]
 pub(super) struct Node {
@@ -117,24 +117,13 @@ fn check_depth(line: usize, depth: usize) -> Result<(), Problem> {
 }
 
 fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Problem> {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).map(Cow::from).map_err(|_| 0)
-    };
-    let decoded = match bytes {
-        [0xff, 0xfe, ..] | [1..=255, 0, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=255, ..] => utf16(u16::from_be_bytes),
-        _ => str::from_utf8(bytes).map(Cow::from).map_err(|error| error.valid_up_to()),
-    };
-    let line_at = |bytes: &[u8]| 1 + bytes.iter().filter(|byte| **byte == b'\n').count();
-    let text = decoded.map_err(|place| {
-        problem(line_at(&bytes[..place]), "this is not UTF-8; save it as UTF-8")
-    })?;
-    // The YAML parser would take a NUL for the end, and drop the rules after it.
-    match text.find('\0') {
-        Some(place) => Err(problem(line_at(&text.as_bytes()[..place]), "a NUL character")),
-        None => Ok(text),
-    }
+    // This also refuses a NUL, which the YAML parser would take for the end of the file.
+    takeback_shared::text::decode(bytes).map_err(|error| {
+        let valid = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+        let before = valid.split('\0').next().unwrap_or_default();
+        let cause = if before.len() < valid.len() { "a NUL character: " } else { "" };
+        problem(1 + before.matches('\n').count(), format!("{cause}{error}"))
+    })
 }
 
 struct Json<'a> {

@@ -3,6 +3,7 @@
 mod document;
 mod gateway;
 mod intercept;
+mod problem;
 mod reader;
 
 use std::fmt;
@@ -13,18 +14,8 @@ use std::path::{Path, PathBuf};
 use crate::policy::Section;
 use crate::{Format, Policy};
 use document::Node;
+pub use problem::{MAX_DEPTH, MAX_SIZE, Problem};
 use reader::{Fields, Reader};
-
-/// The most bytes in a policy file.
-pub const MAX_SIZE: usize = 1 << 20;
-/// The most levels of lists and maps in a policy file.
-pub const MAX_DEPTH: usize = 32;
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Problem {
-    pub line: usize,
-    pub message: String,
-}
 
 #[derive(Debug)]
 pub enum LoadError {
@@ -93,7 +84,8 @@ fn read_policy(reader: &mut Reader, root: &Node) -> Option<Policy> {
         .and_then(|node| reader.choice(node, "default", &[("allow", true), ("deny", false)]))
         .unwrap_or(true);
     let hide = reader.list(&top, "hide");
-    let hidden = hide.iter().filter_map(|node| hidden_name(reader, node)).collect();
+    let hidden =
+        hide.iter().filter_map(|node| Some((hidden_name(reader, node)?, node.line))).collect();
 
     let mut policy = Policy { format, allows_unlisted, hidden, ..Policy::default() };
     match format {

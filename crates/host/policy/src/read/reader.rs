@@ -5,8 +5,8 @@ use std::ops::RangeInclusive;
 
 use serde_json::Value;
 
-use super::Problem;
 use super::document::{Kind, Node};
+use super::problem::Problem;
 use crate::condition::{ArgumentPath, Comparison, Test};
 use crate::re2;
 

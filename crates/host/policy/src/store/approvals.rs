@@ -6,9 +6,7 @@ use std::time::{Duration, SystemTime};
 use rusqlite::{Connection, OptionalExtension, Result, Row, params};
 use serde_json::Value;
 
-use super::{Settled, Store, StoreError};
-use crate::gate::microseconds;
-use crate::policy::{Rule, SECOND};
+use crate::policy::{Rule, SECOND, microseconds};
 use crate::{Answer, Call, Denial};
 
 /// A call that waits for a person, or that one has decided and the agent has not yet repeated.
@@ -56,44 +54,53 @@ impl Approval {
     }
 }
 
-impl Store {
-    /// Those that have not expired, the oldest first.
-    pub fn approvals(&self, now: SystemTime) -> Result<Vec<Approval>, StoreError> {
-        let mut query =
-            self.connection.prepare("SELECT * FROM approvals WHERE expires > ? ORDER BY rowid")?;
-        Ok(query.query_map([microseconds(now)], from_row)?.collect::<Result<_>>()?)
-    }
+/// How a call's dealings with the store ended.
+pub(crate) enum Settled {
+    /// Its counters are charged. `approved` names the rule under which a person allowed it.
+    Allowed {
+        approved: Option<String>,
+    },
+    Denied(Denial),
+    Waiting(Approval),
+}
 
-    /// Records a person's decision. `None` if the id is unknown, used or expired.
-    pub fn decide(
-        &self,
-        id: &str,
-        approved: bool,
-        now: SystemTime,
-    ) -> Result<Option<Approval>, StoreError> {
-        let update = "UPDATE approvals SET approved = ?1, expires = ?2 + ?3
-                      WHERE id = ?4 AND expires > ?2 RETURNING *";
-        let values = params![approved, microseconds(now), LIFETIME, id];
-        Ok(self.connection.query_one(update, values, from_row).optional()?)
-    }
+pub(super) fn list(store: &Connection, now: SystemTime) -> Result<Vec<Approval>> {
+    let mut query = store.prepare("SELECT * FROM approvals WHERE expires > ? ORDER BY rowid")?;
+    query.query_map([microseconds(now)], from_row)?.collect()
+}
+
+pub(super) fn decide(
+    store: &Connection,
+    id: &str,
+    approved: bool,
+    now: SystemTime,
+) -> Result<Option<Approval>> {
+    let update = "UPDATE approvals SET approved = ?1, expires = ?2 + ?3
+                  WHERE id = ?4 AND expires > ?2 RETURNING *";
+    store.query_one(update, params![approved, microseconds(now), LIFETIME, id], from_row).optional()
 }
 
 /// Uses up the decision on this very call if there is one, and otherwise files a request.
 pub(super) fn redeem(
     store: &Connection,
+    policy: &str,
     rule: &Rule,
     call: &Call<'_>,
     answer: Option<&Answer>,
     now: i64,
 ) -> Result<Settled> {
+    if let Some(fault) = call.fault {
+        let message = format!("this call needs approval, but it would fail. {fault}");
+        return Ok(Settled::Denied(Denial::new(&rule.name, message)));
+    }
     let mut arguments = Value::Object(call.arguments.clone());
     arguments.sort_all_objects();
     let arguments = arguments.to_string();
     let query = "SELECT * FROM approvals WHERE grant_name = ? AND session = ? AND tool = ?
-                 AND expires > ? AND arguments = ?";
-    let values = params![call.grant, call.session, call.tool, now, arguments];
+                 AND expires > ? AND arguments = ? AND policy IN (?, '')";
+    let values = params![call.grant, call.session, call.tool, now, arguments, policy];
     let Some(approval) = store.query_row(query, values, from_row).optional()? else {
-        return request(store, rule, call, &arguments, now);
+        return request(store, policy, rule, call, &arguments, now);
     };
     let answered = answer.filter(|answer| answer.id == approval.id).map(|answer| answer.approved);
     // If two people decide, a no wins.
@@ -114,6 +121,7 @@ const MAX_ARGUMENTS: usize = 1 << 20;
 
 fn request(
     store: &Connection,
+    policy: &str,
     rule: &Rule,
     call: &Call<'_>,
     arguments: &str,
@@ -134,7 +142,7 @@ fn request(
         return refuse(format!("{MAX_WAITING} calls are waiting already"));
     }
     let id = &uuid::Uuid::new_v4().simple().to_string()[..12];
-    let insert = "INSERT INTO approvals VALUES (?, ?, ?, ?, ?, ?, ?, NULL, ?) RETURNING *";
+    let insert = "INSERT INTO approvals VALUES (?, ?, ?, ?, ?, ?, ?, NULL, ?, ?) RETURNING *";
     let expires = now + LIFETIME;
     let values = params![
         id,
@@ -144,7 +152,8 @@ fn request(
         rule.name,
         rule.message,
         expires,
-        arguments
+        arguments,
+        policy
     ];
     store.query_one(insert, values, from_row).map(Settled::Waiting)
 }

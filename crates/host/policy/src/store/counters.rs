@@ -9,6 +9,7 @@ use crate::{Call, Denial, Policy};
 /// The refusal from the limit that stays shut longest, so that its wait is the true one.
 pub(super) fn exceeded(
     store: &Connection,
+    prefix: &str,
     plan: &Plan<'_>,
     call: &Call<'_>,
     now: i64,
@@ -19,7 +20,7 @@ pub(super) fn exceeded(
         if amount > limit.max {
             return Ok(Some(limit.denial(amount, None)));
         }
-        let log = Log { store, counter: &limit.counter, owner: owner(limit.scope, call) };
+        let log = Log { store, counter: &limit.counter, owner: owner(prefix, limit.scope, call) };
         let Some((_, total)) = log.last()? else { continue };
         // The call fits once every charge up to this running total has left the window.
         let must_leave = total - (limit.max - amount);
@@ -34,11 +35,12 @@ pub(super) fn exceeded(
 
 pub(super) fn first_unmet<'a>(
     store: &Connection,
+    prefix: &str,
     readings: &'a [Reading],
     now: i64,
 ) -> Result<Option<&'a Reading>> {
     for reading in readings {
-        let log = Log { store, counter: &reading.counter, owner: EVERYONE.to_owned() };
+        let log = Log { store, counter: &reading.counter, owner: format!("{prefix}{EVERYONE}") };
         let value = log.last()?.map_or(Ok(0), |(_, total)| log.sum(reading.window, now, total))?;
         if reading.test.passes(Some(&value.into())) != Some(true) {
             return Ok(Some(reading));
@@ -49,6 +51,7 @@ pub(super) fn first_unmet<'a>(
 
 pub(super) fn charge(
     store: &Connection,
+    prefix: &str,
     policy: &Policy,
     plan: &Plan<'_>,
     call: &Call<'_>,
@@ -61,7 +64,8 @@ pub(super) fn charge(
         let (counter, amount) = (&policy.counters[name], amount(plan, name));
         let keep = counter.longest_window.max(MIN_KEEP_SECONDS) * SECOND;
         for &scope in counter.scopes.iter().filter(|_| amount > 0) {
-            Log { store, counter: name, owner: owner(scope, call) }.append(amount, now, keep)?;
+            Log { store, counter: name, owner: owner(prefix, scope, call) }
+                .append(amount, now, keep)?;
         }
     }
     Ok(())
@@ -77,11 +81,11 @@ fn amount(plan: &Plan<'_>, counter: &str) -> i64 {
     charges.map(|(_, amount)| *amount).max().unwrap_or(0)
 }
 
-fn owner(scope: Scope, call: &Call<'_>) -> String {
+fn owner(prefix: &str, scope: Scope, call: &Call<'_>) -> String {
     match scope {
-        Scope::Global => EVERYONE.to_owned(),
-        Scope::Grant => json!([call.grant]).to_string(),
-        Scope::Session => json!([call.grant, call.root_session]).to_string(),
+        Scope::Global => format!("{prefix}{EVERYONE}"),
+        Scope::Grant => format!("{prefix}{}", json!([call.grant])),
+        Scope::Session => format!("{prefix}{}", json!([call.grant, call.root_session])),
     }
 }
 

@@ -3,20 +3,23 @@
 mod approvals;
 mod counters;
 
-use std::fs::DirBuilder;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use rusqlite::{Connection, ErrorCode, TransactionBehavior};
 
 pub use approvals::Approval;
+pub(crate) use approvals::Settled;
 
+use crate::paths::create_private_folder;
 use crate::policy::{Effect, Plan, Rule, SECOND};
 use crate::{Answer, Call, Denial, Policy};
 
 pub struct Store {
     connection: Connection,
+    /// What sets one policy file's rows apart. It is empty for those that are shared.
+    policy: String,
     next_sweep: i64,
 }
 
@@ -38,24 +41,11 @@ impl From<rusqlite::Error> for StoreError {
     }
 }
 
-/// How a call's dealings with the store ended.
-pub(crate) enum Settled {
-    /// Its counters are charged. `approved` names the rule under which a person allowed it.
-    Allowed {
-        approved: Option<String>,
-    },
-    Denied(Denial),
-    Waiting(Approval),
-}
-
 impl Store {
     pub const FILE_NAME: &str = "policy.sqlite";
 
     pub fn open(folder: &Path) -> Result<Self, StoreError> {
-        let mut builder = DirBuilder::new();
-        #[cfg(unix)]
-        std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-        let created = builder.recursive(true).create(folder);
+        let created = create_private_folder(folder);
         created.map_err(|error| StoreError::Folder(folder.into(), error))?;
 
         let path = folder.join(Self::FILE_NAME);
@@ -78,6 +68,35 @@ impl Store {
         store.ok_or(StoreError::Newer(":memory:".into()))
     }
 
+    /// Those that have not expired, the oldest first.
+    pub fn approvals(&self, now: SystemTime) -> Result<Vec<Approval>, StoreError> {
+        Ok(approvals::list(&self.connection, now)?)
+    }
+
+    /// Records a person's decision. `None` if the id is unknown, used or expired.
+    pub fn decide(
+        &self,
+        id: &str,
+        approved: bool,
+        now: SystemTime,
+    ) -> Result<Option<Approval>, StoreError> {
+        Ok(approvals::decide(&self.connection, id, approved, now)?)
+    }
+
+    /// Counts for this policy file alone from now on. The first time, it starts from a copy of the
+    /// shared charges, so that an upgrade refunds nothing.
+    pub(crate) fn keep_apart(&mut self, path: &str) -> Result<(), StoreError> {
+        self.policy = serde_json::Value::from(path).to_string();
+        let store = self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        if store.execute("INSERT OR IGNORE INTO policies VALUES (?)", [&self.policy])? > 0 {
+            let copy =
+                "INSERT INTO charges SELECT counter, ? || owner, time, total, amount, expires
+                        FROM charges WHERE owner LIKE '[%'";
+            store.execute(copy, [&self.policy])?;
+        }
+        Ok(store.commit()?)
+    }
+
     /// Checks the counters, then the approval, then charges: all in one transaction, so that no
     /// other caller can come between.
     pub(crate) fn settle(
@@ -96,13 +115,13 @@ impl Store {
             store.execute("DELETE FROM approvals WHERE expires <= ?", [now])?;
             self.next_sweep = now + SWEEP_INTERVAL;
         }
-        let settled = match check(&store, plan, call, now)? {
+        let settled = match check(&store, &self.policy, plan, call, now)? {
             Err(denial) => Settled::Denied(denial),
-            Ok(Some(rule)) => approvals::redeem(&store, rule, call, answer, now)?,
+            Ok(Some(rule)) => approvals::redeem(&store, &self.policy, rule, call, answer, now)?,
             Ok(None) => Settled::Allowed { approved: None },
         };
         if let Settled::Allowed { .. } = settled {
-            counters::charge(&store, policy, plan, call, now)?;
+            counters::charge(&store, &self.policy, policy, plan, call, now)?;
         }
         store.commit()?;
         Ok(settled)
@@ -114,35 +133,36 @@ impl Store {
         // A commit survives the death of the process, and waits for no disk.
         connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")?;
         let setup = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        match setup.pragma_query_value(None, "user_version", |row| row.get(0))? {
-            0 => setup.execute_batch(include_str!("schema.sql"))?,
-            1 => {}
-            _ => return Ok(None),
-        }
+        let version: u32 = setup.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        let Some(migrations) = MIGRATIONS.get(version as usize..) else { return Ok(None) };
+        migrations.iter().try_for_each(|migration| setup.execute_batch(migration))?;
         setup.commit()?;
-        Ok(Some(Self { connection, next_sweep: i64::MIN }))
+        Ok(Some(Self { connection, policy: String::new(), next_sweep: i64::MIN }))
     }
 }
 
+/// Each brings the file from the version before it to its own.
+const MIGRATIONS: [&str; 2] = [include_str!("version_1.sql"), include_str!("version_2.sql")];
 const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 const SWEEP_INTERVAL: i64 = 600 * SECOND;
 
 /// Refuses the call, or passes it with the rule that wants a person asked, if there is one.
 fn check<'a>(
     store: &Connection,
+    prefix: &str,
     plan: &Plan<'a>,
     call: &Call<'_>,
     now: i64,
 ) -> rusqlite::Result<Result<Option<&'a Rule>, Denial>> {
     let mut asking = None;
     for rule in &plan.rules {
-        match (rule.effect, counters::first_unmet(store, &rule.readings, now)?) {
+        match (rule.effect, counters::first_unmet(store, prefix, &rule.readings, now)?) {
             (Effect::Require, Some(reading)) => return Ok(Err(rule.denial(&reading.counter))),
             (Effect::Approve, None) => asking = asking.or(Some(*rule)),
             _ => {}
         }
     }
-    Ok(counters::exceeded(store, plan, call, now)?.map_or(Ok(asking), Err))
+    Ok(counters::exceeded(store, prefix, plan, call, now)?.map_or(Ok(asking), Err))
 }
 
 fn is_busy(error: &rusqlite::Error) -> bool {

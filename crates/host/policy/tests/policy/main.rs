@@ -82,13 +82,8 @@ fn decide(
     arguments: &Value,
     answer: Option<&Answer>,
 ) -> String {
-    let call = Call {
-        grant,
-        session,
-        root_session: session,
-        tool,
-        arguments: arguments.as_object().unwrap(),
-    };
+    let local = Call::local(tool, arguments.as_object().unwrap());
+    let call = Call { grant, session, root_session: session, ..local };
     match gate.admit(&call, answer) {
         Verdict::Allow(ticket) => {
             ticket.finish(Outcome::Ok);

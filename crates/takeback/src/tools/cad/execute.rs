@@ -10,8 +10,8 @@ use takeback_wire::{Cause, Failure, Outcome, Place};
 use super::job::{Job, LOOK};
 use super::location::Location;
 use super::{hints, source};
+use crate::code::check_size;
 use crate::tools::Reply;
-use crate::tools::core::execute::check_size;
 
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct Code {

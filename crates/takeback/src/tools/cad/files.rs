@@ -111,7 +111,7 @@ pub(super) async fn import_cad_file(
 pub(super) async fn script(job: Job, Script { save_to }: Script) -> anyhow::Result<Reply> {
     let program: Program = job.ask(LOOK, "script.program", json!({})).await?;
     if save_to.is_empty() {
-        let most = job.call.app.options.max_output as usize;
+        let most = job.call.host.max_output;
         ensure!(
             program.script.chars().count() <= most,
             "The script is over {most} characters. Give `save_to` to write it to a file."

@@ -92,7 +92,7 @@ impl Part {
 impl Library {
     fn of(job: &Job) -> Option<Self> {
         let folder = job.cad.library.clone()?;
-        Some(Self { files: job.call.app.host_files.only_within(&folder), folder })
+        Some(Self { files: job.call.host.files.only_within(&folder), folder })
     }
 
     /// The source of each part by its name, and the parts that have none to give.

@@ -25,7 +25,7 @@ impl Location {
     /// Refuses a host path now, rather than after long work.
     pub(super) fn check_target(&self, call: &Call) -> anyhow::Result<()> {
         if let Self::Host(path) = self {
-            call.app.host_files.check_target(path)?;
+            call.host.files.check_target(path)?;
         }
         Ok(())
     }
@@ -39,7 +39,7 @@ impl Location {
                 root.join(path).components().collect()
             }
             Self::Host(path) => {
-                let mut file = call.app.host_files.replace(path)?;
+                let mut file = call.host.files.replace(path)?;
                 file.write(bytes)?;
                 file.finish()?
             }
@@ -55,7 +55,7 @@ impl Location {
                 Ok(download.into_bytes().await?)
             }
             Self::Host(path) => {
-                let file = call.app.host_files.open(path)?;
+                let file = call.host.files.open(path)?;
                 check_size(path, file.metadata()?.len(), most_bytes)?;
                 let mut bytes = Vec::new();
                 tokio::fs::File::from_std(file).take(most_bytes).read_to_end(&mut bytes).await?;
@@ -72,7 +72,7 @@ impl Location {
                 Ok(path.clone())
             }
             Self::Host(path) => {
-                let file = call.app.host_files.open(path)?;
+                let file = call.host.files.open(path)?;
                 let metadata = file.metadata()?;
                 check_size(path, metadata.len(), most_bytes)?;
                 let mut version = DefaultHasher::new();

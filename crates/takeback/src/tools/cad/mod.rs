@@ -46,12 +46,12 @@ pub(crate) struct CadOptions {
 }
 
 impl CadOptions {
-    pub(super) fn name_a_library(&self) -> bool {
+    pub(crate) fn name_a_library(&self) -> bool {
         self.library.is_some()
     }
 }
 
-pub(super) fn add_to(toolbox: &mut Toolbox, options: &CadOptions) -> anyhow::Result<()> {
+pub(crate) fn add_to(toolbox: &mut Toolbox, options: &CadOptions) -> anyhow::Result<()> {
     let cad = Arc::new(Cad::new(options)?);
     let tools = [
         cad.tool(

@@ -1,13 +1,13 @@
 //! `execute_ipython_cell`.
 
-use anyhow::ensure;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use takeback_session::Error;
 use takeback_wire::{self as wire, Cell};
 
+use crate::code::check_size;
+use crate::magic::Magic;
 use crate::tools::{Call, Reply, Seconds};
-
-const MAX_CODE_BYTES: usize = 4 << 20;
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct Arguments {
@@ -34,18 +34,16 @@ pub(crate) async fn execute_ipython_cell(
 ) -> anyhow::Result<Reply> {
     let Arguments { code, timeout, on_error } = arguments;
     check_size(&code)?;
+    // The dispatcher has judged this very call as the magic's tool too.
+    if let Some(magic) = Magic::parse(&code) {
+        return Ok(Reply::of_magic(match magic.run(&call.session).await {
+            Err(Error::Refused(refusal)) => Err(format!("UsageError: {refusal}")),
+            result => Ok(result?),
+        }));
+    }
     let cell =
         Cell { code, timeout: Some(timeout.0), on_error: on_error.into(), ..Cell::default() };
     Ok(Reply::of_cell(call.session.execute(cell).await?))
-}
-
-pub(crate) fn check_size(code: &str) -> anyhow::Result<()> {
-    let limit = MAX_CODE_BYTES >> 20;
-    ensure!(
-        code.len() <= MAX_CODE_BYTES,
-        "The code is over the limit of {limit} MB. Send large data with upload_file."
-    );
-    Ok(())
 }
 
 impl From<OnError> for wire::OnError {

@@ -17,7 +17,7 @@ use super::{Tool, Toolbox};
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct NoArguments {}
 
-pub(super) fn add_to(toolbox: &mut Toolbox) {
+pub(crate) fn add_to(toolbox: &mut Toolbox) {
     let cell_result = json!({
         "type": "object",
         "properties": {"result": {"type": "string"}, "notes": {"type": "array", "items": {"type": "string"}}},
@@ -33,8 +33,10 @@ pub(super) fn add_to(toolbox: &mut Toolbox) {
             execute::execute_ipython_cell,
         )
         .with_output_schema(cell_result),
-        Tool::new("upload_file", Changes, "Copy a file from the host to /app.", transfer::upload_file),
-        Tool::new("download_file", Changes, "Copy a file from /app to the host.", transfer::download_file),
+        Tool::new("upload_file", Changes, "Copy a file from the host to /app.", transfer::upload_file)
+            .with_check(transfer::check_upload),
+        Tool::new("download_file", Changes, "Copy a file from /app to the host.", transfer::download_file)
+            .with_check(transfer::check_download),
         Tool::new("read_file", Reads, "Show a file in /app: an image as an image, text in pages.", read_file::read_file),
         Tool::new("reset", Changes, "Clear all variables and imports. Files, packages and named snapshots stay.", snapshots::reset),
         Tool::new(

@@ -49,7 +49,7 @@ pub(super) async fn read_file(
     };
     ensure!(offset <= total, "Wrong argument `offset`: {relpath} has only {total} bytes.");
     let offset = encoding.align(offset);
-    let bytes = read(offset, call.app.options.max_output.into()).await?;
+    let bytes = read(offset, call.host.max_output as u64).await?;
     let is_last = offset + bytes.len() as u64 >= total;
     let page = if is_last { &bytes[..] } else { encoding.up_to_a_break(&bytes) };
     let text = encoding.decode(page).replace("\r\n", "\n");

@@ -18,7 +18,7 @@ pub(super) async fn upload_file(
     call: Call,
     Arguments { relpath, local_path }: Arguments,
 ) -> anyhow::Result<Reply> {
-    let source = tokio::fs::File::from_std(call.app.host_files.open(&local_path)?);
+    let source = tokio::fs::File::from_std(call.host.files.open(&local_path)?);
     let bytes = call.session.upload(&relpath, source).await?;
     Ok(Reply::text(format!("Uploaded {local_path} to {} ({bytes} bytes).", in_workspace(&relpath))))
 }
@@ -27,9 +27,9 @@ pub(super) async fn download_file(
     call: Call,
     Arguments { relpath, local_path }: Arguments,
 ) -> anyhow::Result<Reply> {
-    call.app.host_files.check_target(&local_path)?;
+    call.host.files.check_target(&local_path)?;
     let mut download = call.session.download(&relpath, 0, None).await?;
-    let mut target = call.app.host_files.replace(&local_path)?;
+    let mut target = call.host.files.replace(&local_path)?;
     let (total, mut received) = (download.info.size, 0);
     while let Some(bytes) = download.next().await? {
         target.write(&bytes)?;
@@ -42,6 +42,14 @@ pub(super) async fn download_file(
         in_workspace(&relpath),
         written.display()
     )))
+}
+
+pub(super) fn check_upload(call: &Call, arguments: &Arguments) -> anyhow::Result<()> {
+    call.host.files.open(&arguments.local_path).map(drop)
+}
+
+pub(super) fn check_download(call: &Call, arguments: &Arguments) -> anyhow::Result<()> {
+    call.host.files.check_target(&arguments.local_path).map(drop)
 }
 
 fn in_workspace(relpath: &str) -> String {

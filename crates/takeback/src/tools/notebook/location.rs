@@ -26,7 +26,7 @@ pub(super) async fn open(call: &Call, path: Option<&str>) -> anyhow::Result<(Doc
             "A notebook's name must end in .ipynb, and '{path:.200}' does not."
         );
     }
-    let flags = &call.app.options.notebook;
+    let flags = &call.host.notebook;
     if let Some(address) = server_address(flags)? {
         let in_url = address.notebook.clone();
         let path = path.or(flags.notebook.as_deref()).or(in_url.as_deref()).unwrap_or(DEFAULT_NAME);
@@ -39,7 +39,7 @@ pub(super) async fn open(call: &Call, path: Option<&str>) -> anyhow::Result<(Doc
         (Some(path), _) => asked_by_tool(call, &expand(path)).await?,
         (None, Some(path)) => {
             let file = on_host(call, &expand(path))?;
-            let workspace = call.app.workspace.as_deref();
+            let workspace = call.host.workspace.as_deref();
             if let Some(inside) = workspace.and_then(|root| file.resolved().strip_prefix(root).ok())
             {
                 call.session.exempt_file(&inside.to_string_lossy()).await?;
@@ -62,15 +62,10 @@ async fn asked_by_tool(call: &Call, path: &Path) -> anyhow::Result<Box<dyn Store
         return in_workspace(call, relative).await;
     }
     let file = on_host(call, path)?;
-    let operators = call
-        .app
-        .options
-        .notebook
-        .notebook
-        .as_deref()
-        .and_then(|path| on_host(call, &expand(path)).ok());
+    let operators =
+        call.host.notebook.notebook.as_deref().and_then(|path| on_host(call, &expand(path)).ok());
     if operators.is_none_or(|operators| operators.resolved() != file.resolved()) {
-        call.app.host_files.check_target(file.path()).context("This notebook cannot be opened")?;
+        call.host.files.check_target(file.path()).context("This notebook cannot be opened")?;
     }
     Ok(Box::new(file))
 }
@@ -92,13 +87,13 @@ async fn in_workspace(call: &Call, path: &Path) -> anyhow::Result<Box<dyn Store>
     };
     let workspace = workspace.canonicalize().context("The workspace is gone")?;
     let file = HostFile::new(&workspace.join(&relative), std::slice::from_ref(&workspace))?;
-    let is_protected = call.app.host_files.protects(&workspace, file.resolved());
+    let is_protected = call.host.files.protects(&workspace, file.resolved());
     ensure!(!is_protected, "The path '{}' belongs to takeback or its operator.", path.display());
     Ok(Box::new(file))
 }
 
 fn on_host(call: &Call, path: &Path) -> anyhow::Result<HostFile> {
-    Ok(HostFile::new(path, &call.app.writable_by_cells)?)
+    Ok(HostFile::new(path, &call.host.writable_by_cells)?)
 }
 
 /// An MCP client's settings are not read by a shell, so `~` arrives as it was typed.

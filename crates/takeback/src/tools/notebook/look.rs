@@ -31,7 +31,7 @@ pub(super) struct TextOutput {
 }
 
 pub(super) async fn ping(mut desk: Desk, _: NoArguments) -> anyhow::Result<Answer> {
-    if desk.call.app.options.notebook.jupyter_url.is_none() {
+    if desk.call.host.notebook.jupyter_url.is_none() {
         return Ok(Answer::success(json!({"message": "Ready. No Jupyter server is needed."})));
     }
     let open = desk.notebook().await?;
@@ -56,7 +56,7 @@ pub(super) async fn get_cell_text_output(
     mut desk: Desk,
     TextOutput { index, max_length }: TextOutput,
 ) -> anyhow::Result<Answer> {
-    let limit = OUTPUT_CHARACTERS.max(desk.call.app.options.max_output as usize);
+    let limit = OUTPUT_CHARACTERS.max(desk.call.host.max_output);
     let most = if max_length == 0 { limit } else { max_length.min(limit) };
     let cell = desk.document().await?.cell(index).await?;
     Ok(Answer::success(json!({"index": index})).with(output_of(&cell, most)))
@@ -66,7 +66,7 @@ pub(super) async fn get_image_output(
     mut desk: Desk,
     Index { index }: Index,
 ) -> anyhow::Result<Answer> {
-    let most_characters = desk.call.app.options.max_output as usize;
+    let most_characters = desk.call.host.max_output;
     let cell = desk.document().await?.cell(index).await?;
     let all = cell.images();
     let (mut images, mut notes, mut room) = (Vec::new(), Vec::new(), MAX_BYTES_OF_IMAGES);

@@ -30,12 +30,12 @@ pub(crate) struct Flags {
 }
 
 impl Flags {
-    pub(super) fn are_given(&self) -> bool {
+    pub(crate) fn are_given(&self) -> bool {
         self.notebook.is_some() || self.jupyter_url.is_some()
     }
 }
 
-pub(super) fn add_to(toolbox: &mut Toolbox, flags: &Flags) -> anyhow::Result<()> {
+pub(crate) fn add_to(toolbox: &mut Toolbox, flags: &Flags) -> anyhow::Result<()> {
     location::server_address(flags)?;
     let tools = [
         tool("ping", Reads, "Check that the notebook tools are ready.", look::ping),

@@ -11,9 +11,10 @@ use super::answer::{Answer, OUTPUT_CHARACTERS, output_of, shorten};
 use super::desk::{Desk, Open};
 use super::edit::{place, slide_type};
 use super::runner::Context;
+use crate::code::check_size;
 use crate::jupyter::checkpoints::{self, Step};
 use crate::tools::Seconds;
-use crate::tools::core::execute::{OnError, check_size};
+use crate::tools::core::execute::OnError;
 
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct Insert {
@@ -132,7 +133,7 @@ pub(super) async fn run_all_cells(
     mut desk: Desk,
     RunAll { from_index, timeout, on_error }: RunAll,
 ) -> anyhow::Result<Answer> {
-    let mut room = desk.call.app.options.max_output as usize;
+    let mut room = desk.call.host.max_output;
     let mut work = Work::new(&mut desk, timeout, on_error).await?;
     let cells = work.open.document.outline().await?;
     let wanted = usize::try_from(from_index).ok().filter(|&index| index < cells.len().max(1));
@@ -177,6 +178,7 @@ struct Work<'a> {
 impl<'a> Work<'a> {
     async fn new(desk: &'a mut Desk, timeout: Seconds, on_error: OnError) -> anyhow::Result<Self> {
         let context = Context {
+            call: desk.call.clone(),
             session: desk.call.session.clone(),
             report: desk.call.report.clone(),
             cancelled: desk.cancelled.clone(),

@@ -6,6 +6,7 @@ use anyhow::{Context as _, ensure};
 use serde_json::{Value, json};
 use takeback_notebook::Event;
 use takeback_notebook::live::{Ending, Execution, KernelInfo, RemoteKernel};
+use takeback_policy::Outcome;
 use takeback_sandbox::Report;
 use takeback_session::Session;
 use takeback_wire::{Cell, OnError};
@@ -13,6 +14,8 @@ use tokio_util::sync::CancellationToken;
 
 use crate::jupyter::checkpoints::{self, Rewound, Step};
 use crate::jupyter::{self, Extras, IMPLEMENTATION, REWIND_REQUEST, cells};
+use crate::magic::Magic;
+use crate::tools::Call;
 
 pub(super) enum Runner {
     Session,
@@ -29,6 +32,7 @@ pub(super) struct Remote {
 
 /// What one tool call brings to its cells.
 pub(super) struct Context {
+    pub call: Call,
     pub session: Session,
     pub report: Report,
     pub cancelled: CancellationToken,
@@ -126,6 +130,19 @@ impl Runner {
         notes: &mut Vec<String>,
         mut record: impl FnMut(Event),
     ) -> anyhow::Result<Option<String>> {
+        if let Some(magic) = Magic::parse(code) {
+            let ticket = context.unless_cancelled(context.call.admit(&magic)).await??;
+            let ran = match self {
+                Self::Remote(remote) => remote.run(context, code, step, notes, record).await,
+                Self::Session => {
+                    cells::run_magic(&context.session, code, &magic, Some(step), record)
+                        .await
+                        .map_err(Into::into)
+                }
+            };
+            ticket.finish(if matches!(ran, Ok(None)) { Outcome::Ok } else { Outcome::Error });
+            return ran;
+        }
         if let Self::Remote(remote) = self {
             return remote.run(context, code, step, notes, record).await;
         }

@@ -6,11 +6,10 @@ use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
 use clap::{Args, FromArgMatches, Subcommand};
-use takeback_policy::{Approval, Arguments, Call, Format, Gate, Policy, Settings, Store, Verdict};
+use takeback_policy::{Approval, Arguments, Format, Gate, Policy, Settings, Store, Verdict};
 
-use super::StateDir;
-use super::own_tools::{spell_out, unknown_names};
 use crate::options::Options;
+use crate::policy::{StateDir, unknown_names};
 use crate::tools::Toolbox;
 
 #[derive(Subcommand)]
@@ -40,14 +39,13 @@ impl PolicyCommand {
         let policy = gate.policy().context("no policy was loaded")?;
         println!("The policy is valid, in {} format.", format_name(&policy));
         let toolbox = every_tool()?;
-        for doubt in unknown_names(&policy, &toolbox) {
-            eprintln!("Unless it is for `takeback proxy`, check {doubt}");
+        for warning in unknown_names(&policy, &toolbox.signatures()) {
+            eprintln!("Unless it is for `takeback proxy`, check {warning}");
         }
         let Some(tool) = &tool else { return Ok(ExitCode::SUCCESS) };
 
-        let mut arguments = args.unwrap_or_default();
-        spell_out(&toolbox, tool, &mut arguments);
-        match gate.admit(&Call::local(tool, &arguments), None) {
+        let judged = toolbox.as_judged(tool, args.unwrap_or_default());
+        match gate.admit(&judged.local_call(), None) {
             Verdict::Allow(_) => {
                 println!("Decision: allow");
                 return Ok(ExitCode::SUCCESS);
@@ -118,7 +116,7 @@ impl ApprovalsCommand {
 fn every_tool() -> anyhow::Result<Toolbox> {
     let flags = Options::augment_args(clap::Command::new("check"));
     let chosen = flags.try_get_matches_from(["check", "--toolsets", "all"])?;
-    Toolbox::new(&Options::from_arg_matches(&chosen)?)
+    crate::app::toolbox(&Options::from_arg_matches(&chosen)?)
 }
 
 fn parse_arguments(text: &str) -> serde_json::Result<Arguments> {

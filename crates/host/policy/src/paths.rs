@@ -1,15 +1,32 @@
-//! Our files, when they lie in a folder that cells can write to.
-//!
-//! The sandbox protects such a file by mounting over it. That does not work on a symlink, and it
-//! does not carry over to a new file that takes the old one's name.
+//! The files of a gate: how they are made, named and kept from cells.
 
-use std::fs::File;
+use std::fs::{DirBuilder, File, OpenOptions};
 use std::io;
 use std::path::{Path, PathBuf};
 
-/// Whether the path lies in one of the resolved folders. It is an error if the way to it leads
-/// through a symlink in one.
-pub(crate) fn is_exposed(path: &Path, folders: &[PathBuf]) -> io::Result<bool> {
+/// One name for a file, however it was given. A pipe keeps the name that it came by.
+pub(crate) fn full_path(path: &Path) -> String {
+    let full = path.canonicalize().or_else(|_| std::path::absolute(path));
+    full.as_deref().unwrap_or(path).display().to_string()
+}
+
+pub(crate) fn create_private_folder(path: &Path) -> io::Result<()> {
+    let mut builder = DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder.recursive(true).create(path)
+}
+
+/// A new file is its owner's alone.
+pub(crate) fn open_to_append(path: &Path) -> io::Result<File> {
+    let mut options = OpenOptions::new();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    options.create(true).append(true).open(path)
+}
+
+/// It is an error if the way to the path leads through a symlink in one of the resolved folders.
+pub(crate) fn check_symlinks(path: &Path, folders: &[PathBuf]) -> io::Result<()> {
     walk(&std::path::absolute(path)?, folders, MAX_LINKS)
 }
 
@@ -28,7 +45,7 @@ pub(crate) fn is_replaced(_: &File, path: &Path) -> bool {
 
 const MAX_LINKS: u8 = 8;
 
-fn walk(path: &Path, folders: &[PathBuf], links_left: u8) -> io::Result<bool> {
+fn walk(path: &Path, folders: &[PathBuf], links_left: u8) -> io::Result<()> {
     let is_inside = |path: &Path| {
         let existing = path.ancestors().find_map(|outer| outer.canonicalize().ok());
         existing.is_some_and(|path| folders.iter().any(|folder| path.starts_with(folder)))
@@ -41,5 +58,5 @@ fn walk(path: &Path, folders: &[PathBuf], links_left: u8) -> io::Result<bool> {
         }
         walk(&parent.join(target), folders, links_left - 1)?;
     }
-    Ok(is_inside(path))
+    Ok(())
 }

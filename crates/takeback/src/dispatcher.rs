@@ -1,0 +1,234 @@
+//! The one way in for every call, and the only place where the policy is asked.
+//!
+//! Tools, the file routes and magics all enter here. It knows no transport: a [`Client`] brings
+//! the means to report progress and to ask a person.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::bail;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use serde_json::{Value, json};
+use takeback_policy::{Answer, Approval, Arguments, Denial, Outcome, Ticket, Verdict};
+use takeback_sandbox::Report;
+use takeback_session::{Registry, Session};
+
+use crate::app::App;
+use crate::magic::Magic;
+use crate::policy::PendingCall;
+use crate::tools::{Admit, Call, Reply, Tool, UnknownTool, Work};
+
+/// Serves one grant.
+pub(crate) struct Dispatcher {
+    pub app: Arc<App>,
+    /// Who the caller is to the policy.
+    pub grant: String,
+    pub sessions: Arc<Registry>,
+    pub observer: Option<Observer>,
+}
+
+/// Hears how each call of a known tool ended, and how long it took.
+pub(crate) type Observer = Box<dyn Fn(&str, Outcome, Duration) + Send + Sync>;
+
+/// The sender of one call.
+#[derive(Clone)]
+pub(crate) struct Client {
+    pub report: Report,
+    /// A person's decision that came with the call.
+    pub answer: Option<Answer>,
+    /// Asks a person while the call waits.
+    pub ask: Option<Ask>,
+}
+
+/// Gives `None` if no answer came.
+pub(crate) type Ask = Arc<dyn Fn(Approval) -> BoxFuture<'static, Option<Answer>> + Send + Sync>;
+
+pub(crate) enum NotRun {
+    UnknownTool(UnknownTool),
+    Refused(Refused),
+}
+
+/// The policy's refusal.
+pub(crate) struct Refused {
+    pub denial: Denial,
+    /// Set if the call may be repeated once a person has approved it.
+    pub approval: Option<Box<Approval>>,
+}
+
+impl Dispatcher {
+    /// The tools that the policy does not hide.
+    pub(crate) fn shown_tools(&self) -> impl Iterator<Item = &Tool> {
+        let policy = self.app.guard.as_ref().and_then(|guard| guard.gate.policy());
+        let tools = self.app.toolbox.tools();
+        tools.filter(move |tool| policy.as_ref().is_none_or(|policy| !policy.hides(tool.name())))
+    }
+
+    /// Dropping the future cancels the call.
+    pub(crate) async fn call_tool(
+        self: &Arc<Self>,
+        name: &str,
+        mut arguments: Arguments,
+        client: Client,
+    ) -> Result<Reply, NotRun> {
+        // Models often send null for an argument that they mean to leave out.
+        arguments.retain(|_, value| !value.is_null());
+        let judged = self.app.guard.as_ref().map(|_| arguments.clone()).unwrap_or_default();
+        let tool = match self.app.toolbox.find(name) {
+            Ok(tool) => tool,
+            Err(unknown) => {
+                let ticket = self.admit(name, judged, Some(unknown.to_string()), &client).await;
+                ticket.map_err(NotRun::Refused)?.finish(Outcome::NotRun);
+                return Err(NotRun::UnknownTool(unknown));
+            }
+        };
+        let mut timer = Timer::start(self.observer.as_ref(), name);
+        let prepared = self.prepare(tool, arguments, &client).await;
+        let fault = match &prepared {
+            Ok(_) if self.app.guard.is_none() => None,
+            Ok((call, _)) => tool.check(call, &judged).err().map(|error| format!("{error:#}")),
+            Err(error) => Some(format!("{error:#}")),
+        };
+        let ticket = self.admit(name, judged, fault, &client).await.map_err(NotRun::Refused)?;
+
+        timer.outcome = Outcome::Cancelled;
+        let run = async {
+            let (call, work) = prepared?;
+            let _turn = if tool.takes_turns() { Some(call.session.turn().await) } else { None };
+            work.await
+        };
+        let reply = run.await.unwrap_or_else(|error| tool.reply_to_error(&error));
+        timer.outcome = if reply.is_error() { Outcome::Error } else { Outcome::Ok };
+        ticket.finish(timer.outcome);
+        Ok(reply)
+    }
+
+    /// Moves or removes one file, as a call of `tool`. It does not wait for the session's turn, so
+    /// it works while a cell runs.
+    pub(crate) async fn transfer<T, E, Transfer>(
+        &self,
+        tool: &str,
+        relpath: &str,
+        handle: &str,
+        transfer: impl FnOnce(Session) -> Transfer,
+    ) -> Result<T, E>
+    where
+        E: From<Denial> + From<takeback_session::Error>,
+        Transfer: Future<Output = Result<T, E>>,
+    {
+        let client = Client { report: Arc::new(|_| ()), answer: None, ask: None };
+        let session = self.sessions.find(handle, client.report.clone()).await;
+        let fault = session.as_ref().err().map(ToString::to_string);
+        let arguments = in_session(json!({"relpath": relpath}), handle);
+        let ticket = self.admit(tool, arguments, fault, &client).await;
+        let ticket = ticket.map_err(|refused| refused.denial)?;
+        let result = match session {
+            Ok(session) => transfer(session.in_background()).await,
+            Err(error) => Err(error.into()),
+        };
+        ticket.finish(if result.is_ok() { Outcome::Ok } else { Outcome::Error });
+        result
+    }
+
+    /// Finds the session and checks the arguments. Nothing runs until the work is awaited.
+    async fn prepare(
+        self: &Arc<Self>,
+        tool: &Tool,
+        mut arguments: Arguments,
+        client: &Client,
+    ) -> anyhow::Result<(Call, Work)> {
+        let handle = match arguments.shift_remove("session") {
+            Some(Value::String(handle)) => handle,
+            None => String::new(),
+            Some(other) => bail!("Wrong argument `session`: expected a string, not {other:.200}."),
+        };
+        if tool.needs_named_session() && handle.is_empty() {
+            bail!("Missing argument `session`.");
+        }
+        let session = self.sessions.find(&handle, client.report.clone()).await?;
+        let call = Call {
+            host: self.app.host.clone(),
+            sessions: self.sessions.clone(),
+            session,
+            report: client.report.clone(),
+            admit: self.clone().admitter(handle, client.clone()),
+        };
+        Ok((call.clone(), tool.prepare(call, arguments)?))
+    }
+
+    /// For a magic that a tool comes upon as it runs, such as one in a notebook's cell.
+    fn admitter(self: Arc<Self>, handle: String, client: Client) -> Admit {
+        Arc::new(move |magic: &Magic| {
+            let (tool, arguments) = magic.as_tool();
+            let arguments = in_session(arguments, &handle);
+            let (dispatcher, client) = (self.clone(), client.clone());
+            let admit = async move { dispatcher.admit(tool, arguments, None, &client).await };
+            admit.map(|ticket| ticket.map_err(|refused| refused.denial)).boxed()
+        })
+    }
+
+    /// `fault` is why the call would fail, in which case nobody is asked to approve it.
+    async fn admit(
+        &self,
+        tool: &str,
+        arguments: Arguments,
+        fault: Option<String>,
+        client: &Client,
+    ) -> Result<Ticket, Refused> {
+        let Some(guard) = &self.app.guard else { return Ok(Ticket::default()) };
+        let handle = arguments.get("session").and_then(Value::as_str).unwrap_or_default();
+        let (session, root_session) = match self.sessions.session(handle, client.report.clone()) {
+            Ok(session) => (session.handle(), session.root_handle().to_owned()),
+            // The call will fail. Made-up handles must not each get fresh counters.
+            Err(_) => (handle.to_owned(), String::new()),
+        };
+        let (grant, judged) = (self.grant.clone(), self.app.toolbox.as_judged(tool, arguments));
+        let call = Arc::new(PendingCall { grant, session, root_session, judged, fault });
+        let mut answer = client.answer.clone();
+        loop {
+            let approval = match guard.admit(call.clone(), answer).await {
+                Verdict::Allow(ticket) => return Ok(ticket),
+                Verdict::Deny(denial) => return Err(Refused { denial, approval: None }),
+                Verdict::Ask(approval) => approval,
+            };
+            answer = match &client.ask {
+                Some(ask) => ask(approval.clone()).await,
+                None => None,
+            };
+            if answer.is_none() {
+                let denial = guard.needs_approval(&approval);
+                return Err(Refused { denial, approval: Some(approval.into()) });
+            }
+        }
+    }
+}
+
+/// Tells the observer when it is dropped, so that a cancelled call is counted too.
+struct Timer<'a> {
+    observer: Option<&'a Observer>,
+    tool: &'a str,
+    began: Instant,
+    outcome: Outcome,
+}
+
+impl<'a> Timer<'a> {
+    fn start(observer: Option<&'a Observer>, tool: &'a str) -> Self {
+        Self { observer, tool, began: Instant::now(), outcome: Outcome::NotRun }
+    }
+}
+
+impl Drop for Timer<'_> {
+    fn drop(&mut self) {
+        if let Some(observer) = self.observer {
+            observer(self.tool, self.outcome, self.began.elapsed());
+        }
+    }
+}
+
+fn in_session(arguments: Value, handle: &str) -> Arguments {
+    let mut arguments = if let Value::Object(map) = arguments { map } else { Arguments::new() };
+    if !handle.is_empty() {
+        arguments.insert("session".to_owned(), handle.into());
+    }
+    arguments
+}

@@ -1,0 +1,115 @@
+//! Answers MCP's requests. A tool call goes to the dispatcher.
+
+use std::sync::Arc;
+
+use futures::FutureExt;
+use rmcp::model::{
+    CallToolRequestParams, CallToolResponse, Implementation, InputRequiredResult,
+    ListResourcesResult, ListToolsResult, PaginatedRequestParams, ReadResourceRequestParams,
+    ReadResourceResponse, ServerCapabilities, ServerConfig,
+};
+use rmcp::service::RequestContext;
+use rmcp::{ErrorData, RoleServer, ServerHandler};
+use serde_json::json;
+
+use super::progress::Progress;
+use super::{elicitation, resources};
+use crate::dispatcher::{Ask, Client, Dispatcher, NotRun, Refused};
+use crate::policy::asking::{self, Channel};
+use crate::tools::Reply;
+
+pub(crate) const MAX_MESSAGE_BYTES: usize = 16 << 20;
+
+const INSTRUCTIONS: &str = "Stateful IPython in a sandbox, with files in /app. The whole process is \
+    snapshotted before each cell, so a crash, hang or memory blow-up costs only that cell. Try things \
+    freely: undo takes a cell back, and fork_session runs alternatives side by side.";
+
+#[derive(Clone)]
+pub(crate) struct Server(pub Arc<Dispatcher>);
+
+impl ServerHandler for Server {
+    fn get_info(&self) -> ServerConfig {
+        ServerConfig::new(ServerCapabilities::builder().enable_tools().enable_resources().build())
+            .with_server_info(Implementation::new("takeback", env!("CARGO_PKG_VERSION")))
+            .with_instructions(INSTRUCTIONS)
+    }
+
+    async fn list_tools(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ListToolsResult, ErrorData> {
+        let shown = self.0.shown_tools();
+        Ok(ListToolsResult::with_all_items(shown.map(|tool| tool.definition.clone()).collect()))
+    }
+
+    async fn list_resources(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ListResourcesResult, ErrorData> {
+        Ok(resources::list(&self.0.app.toolbox.documents))
+    }
+
+    async fn read_resource(
+        &self,
+        request: ReadResourceRequestParams,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ReadResourceResponse, ErrorData> {
+        Ok(resources::read(&self.0.app.toolbox.documents, &request.uri)?.into())
+    }
+
+    async fn call_tool(
+        &self,
+        request: CallToolRequestParams,
+        context: RequestContext<RoleServer>,
+    ) -> Result<CallToolResponse, ErrorData> {
+        let (progress, context) = (Progress::new(&context), Arc::new(context));
+        let state = request.request_state.as_deref();
+        let retry = asking::Reply::from_retry(state, &json!(request.input_responses));
+        let client = Client {
+            report: progress.reporter(),
+            answer: retry.answer().cloned(),
+            ask: Some(asker(context.clone())),
+        };
+        let arguments = request.arguments.unwrap_or_default();
+        let answer = tokio::select! {
+            biased;
+            // Dropping the call is what stops the cell.
+            () = context.ct.cancelled() => Ok(Reply::error("Cancelled.")),
+            answer = self.0.call_tool(&request.name, arguments, client) => answer,
+            never = progress.send_each_second() => match never {},
+        };
+        match answer {
+            Ok(reply) => Ok(reply.0.into()),
+            Err(NotRun::UnknownTool(unknown)) => {
+                Err(ErrorData::invalid_params(unknown.to_string(), None))
+            }
+            Err(NotRun::Refused(Refused { approval: Some(approval), .. }))
+                if channel(&context) == Some(Channel::InputRequired)
+                    && retry != asking::Reply::Unanswered =>
+            {
+                serde_json::from_value::<InputRequiredResult>(asking::input_required(&approval))
+                    .map(Into::into)
+                    .map_err(|error| ErrorData::internal_error(error.to_string(), None))
+            }
+            Err(NotRun::Refused(refused)) => Ok(Reply::error(refused.denial.to_string()).0.into()),
+        }
+    }
+}
+
+fn asker(context: Arc<RequestContext<RoleServer>>) -> Ask {
+    Arc::new(move |approval| {
+        let context = context.clone();
+        let ask = async move {
+            channel(&context).filter(|channel| *channel == Channel::Elicitation)?;
+            elicitation::ask(&context.peer, &approval).await
+        };
+        ask.boxed()
+    })
+}
+
+fn channel(context: &RequestContext<RoleServer>) -> Option<Channel> {
+    let version = context.protocol_version().map(|version| version.to_string());
+    Channel::of(&version.unwrap_or_default(), &json!(context.client_capabilities()))
+}
