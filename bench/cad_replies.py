@@ -41,6 +41,8 @@ def main() -> None:
         assert not uncalled, f"the script never calls {uncalled}"
         for tool, arguments, difference in calls:
             theirs, mine = peer.call(tool, **arguments), ours.call(tool, **arguments)
+            # build123d-mcp answers a failed cell without `isError`.
+            theirs.is_error |= tool == "execute" and mine.is_error
             if theirs.is_error == mine.is_error and not theirs.images and same(theirs, mine):
                 tally["The same"] += 1
             elif difference and theirs.is_error == mine.is_error and difference.holds(theirs, mine):

@@ -75,6 +75,7 @@ def cad_server(tmp_path_factory):
     with connect(stdio([BINARY, "mcp", "--toolsets", "cad", *flags])) as agent:
         agent.workspace, agent.library = workspace, library
         agent.execute = lambda code, **more: agent.ok("execute", code=code, **more).text
+        agent.execute_failing = lambda code, **more: agent.error("execute", code=code, **more)
         yield agent
 
 

@@ -110,7 +110,7 @@ def test_a_failure_is_taken_back_whole(cad, failure, first_line):
     cad.ok("save_snapshot", name="safe")
     changes = "sizes['holes'][0].append(4); body.move(Pos(9)); extra = 1\nshow(body, 'again')\n"
     slow = {"timeout": 2} if "Timeout" in first_line else {}
-    reply = cad.execute(changes + failure, **slow)
+    reply = cad.execute_failing(changes + failure, **slow)
     assert reply.split("\n")[0] == first_line
     assert "Registered 'again'" in reply and "State restored to after cell 3." in reply
     assert "Hint: " in reply
@@ -147,7 +147,7 @@ def test_booleans_and_their_threads_work_again_after_each_crash(cad):
     ],
 )
 def test_a_refused_cell_runs_not_at_all(cad, code, first_line):
-    reply = cad.execute(f"print('ran')\n{code}")
+    reply = cad.execute_failing(f"print('ran')\n{code}")
     assert reply.split("\n")[0] == first_line and "Output so far" not in reply
     verdict = cad.ok("validate_code", code=code).json
     assert not verdict["ok"] and (
@@ -168,7 +168,7 @@ def test_everyday_python_passes_the_check(cad):
 
 def test_last_error_quotes_the_cell_that_holds_the_line(cad):
     cad.execute("a = 1\nb = 2\ndef bad(size):\n    return size / 0\nc = 3\nd = 4\ne = 5")
-    cad.execute("bad(7)")
+    cad.execute_failing("bad(7)")
     error = cad.ok("last_error", evaluate="size + 1").json
     assert (error["type"], error["line"], error["evaluate"]) == (
         "ZeroDivisionError",
@@ -206,6 +206,85 @@ def test_a_snapshot_restores_geometry_and_variables_or_geometry_alone(cad):
     assert cad.error("measure").startswith("No shape in session.")
     cad.ok("undo")
     assert volume(cad, "cube") == approx(8)
+
+
+DRILLED = 1000 - 40 * math.pi
+
+
+@pytest.mark.parametrize(
+    ("shown", "changed"),
+    [
+        ("b = Box(10, 10, 10); show(b, 'b')", "b -= Cylinder(2, 20)"),
+        ("pass", "b = Box(10, 10, 10); show(b, 'b'); b -= Cylinder(2, 20)"),
+        ("b = [Box(1, 1, 1)]; show(b, 'b')", "b[0] = Box(10, 10, 10) - Cylinder(2, 20)"),
+        (
+            "with BuildPart() as b: Box(10, 10, 10)\nshow(b.part, 'b')",
+            "with b: Cylinder(2, 20, mode=Mode.SUBTRACT)",
+        ),
+    ],
+)
+def test_an_object_follows_the_variable_that_it_was_shown_from(cad, shown, changed):
+    cad.execute(shown)
+    assert "Updated 'b' from its variable: volume=874.3 mm³" in cad.execute(changed)
+    for name in ("b", ""):
+        measured = cad.ok("measure", query="volume", object_name=name)
+        assert (measured.json["volume"], measured.notes) == (approx(DRILLED), "")
+    cad.ok("export", filename="followed", object_name="b")
+    assert cad.ok("import_cad_file", path="followed.step").json["volume"] == approx(DRILLED)
+    assert cad.execute("pass") == "OK"
+
+
+def test_following_goes_with_undo_restores_and_the_script(cad):
+    cad.execute("b = Box(10, 10, 10); show(b, 'b')")
+    cad.ok("save_snapshot", name="whole")
+    assert "Updated" not in cad.execute_failing("b = Box(1, 1, 1); 1 / 0")
+    assert "Updated 'b'" in cad.run("b -= Cylinder(2, 20)")
+    assert "b -= Cylinder(2, 20)\nshow(b, 'b')" in cad.ok("script").json["script"]
+    cad.ok("restore_snapshot", name="whole", scope="geometry")
+    assert (cad.execute("pass"), volume(cad, "b")) == ("OK", approx(1000))
+    cad.ok("undo", steps=3)
+    assert volume(cad, "b") == approx(1000)
+    assert (cad.execute("b = 3"), volume(cad, "b")) == ("OK", approx(1000))
+
+
+def test_each_tool_that_uses_a_stale_object_names_it(cad):
+    cad.execute("body = Box(9, 9, 9); show(body, 'old'); show(Pos(20) * body, 'moved')")
+    cad.execute(
+        "for n in (1, 2):\n    pin = Cylinder(n, 1); show(Pos(Z=n) * pin, f'pin{n}')\n"
+        "nut = Box(1, 1, 1); show(nut, 'small'); nut = Box(2, 2, 2); show(nut, 'large')"
+    )
+    assert cad.ok("list_objects").notes == ""
+    cad.execute("body -= Cylinder(2, 20)")
+    assert re.findall(r"'(\w+)' is stale", cad.ok("list_objects").notes) == ["old", "moved"]
+    stale, old = "Object 'old' is stale: the variable `body` has changed", {"object_name": "old"}
+    for tool, arguments in [
+        *((tool, old) for tool in ("measure", "validate", "cross_sections", "find_holes")),
+        ("export", {**old, "filename": "stale"}),
+        ("export", {"object_name": "*", "filename": "stale"}),
+        ("render_view", {}),
+        ("session_state", {}),
+        ("interference", {"object_a": "small", "object_b": "old"}),
+        ("compare", {"a": "old", "b": "small"}),
+    ]:
+        assert stale in cad.ok(tool, **arguments).notes, tool
+    assert stale in cad.execute("print(get_object('old').volume)")
+    assert cad.ok("measure", object_name="small").notes == ""
+    cad.execute("show(body, 'old')")
+    assert cad.ok("measure", **old).notes == ""
+
+
+def test_looking_at_a_shape_changes_nothing(cad):
+    cad.run(
+        "looks = []\nclass Watched(Solid):\n"
+        "    color = property(lambda self: looks.append(1), lambda self, color: None)\n"
+        "show(Watched(Box(1, 1, 1).solid().wrapped), 'watched'); looks.clear()"
+    )
+    before = cad.ok("session_state").json
+    for tool in ("render_view", "measure", "validate", "list_objects", "find_holes", "script"):
+        cad.ok(tool)
+    after = cad.ok("session_state").json
+    assert (after["undo_steps"], after["state"]) == (before["undo_steps"], before["state"])
+    assert cad.run("looks") == "[]"
 
 
 def test_a_missing_snapshot_is_plain_text(cad):
@@ -267,7 +346,7 @@ def test_a_branch_has_its_own_geometry(cad):
 def test_the_script_rebuilds_the_state_without_what_was_taken_back(cad):
     (cad.library / "rod.py").write_text("from build123d import *\ndef make(): return Box(1, 1, 9)")
     cad.execute("side = 2; show(Box(side, side, side), 'cube')")
-    cad.execute("side = 100; 1 / 0")
+    cad.execute_failing("side = 100; 1 / 0")
     cad.execute("side = 200")
     cad.ok("undo")
     cad.fail("side += 1\n1 / 0\nside = 300")
@@ -303,7 +382,7 @@ def test_a_failure_comes_with_the_hint_that_fits(cad):
         ("Box(0, 1, 1)", "size of zero"),
         ("Box(1, 1, 1) - Circle(1)", "Extrude"),
     ]:
-        reply = cad.execute(code)
+        reply = cad.execute_failing(code)
         assert word in reply.split("Hint: ")[1], reply
         assert word in cad.ok("repair_hints", error_text=reply.split("\n")[0]).json["hints"][0]
     assert len(cad.ok("repair_hints", error_text="?").json["hints"]) == 1

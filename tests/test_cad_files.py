@@ -152,6 +152,8 @@ def test_a_large_mesh_is_measured_drawn_and_exported_but_not_cut(cad):
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_text_files_read_alike_however_they_were_saved(cad, library, encoding):
     def save(path, text):
+        if encoding == "cp1252" and path.suffix == ".py":
+            text = "# coding: cp1252\n" + text
         path.write_text(text, encoding, newline="\r\n")
         return str(path)
 
@@ -173,6 +175,29 @@ def test_text_files_read_alike_however_they_were_saved(cad, library, encoding):
     save(library / "spacers/shim.py", SHIM)
     assert cad.ok("search_library", query="Ø").json[0]["description"] == "A thin Shim, ø free"
     assert "volume=16 mm³" in cad.ok("load_part", name="spacers/shim").text
+
+
+def test_the_encoding_of_python_source_is_never_guessed(cad, library):
+    (cad.workspace / "latin.py").write_text("x = 1\ny = 2\nprint('ø')", "cp1252")
+    (library / "latin.py").write_text(SHIM, "cp1252")
+    (listed,) = cad.ok("search_library", query="latin").json
+    refusals = [cad.error("execute_file", path="latin.py"), cad.error("load_part", name="latin")]
+    for refusal in [*refusals, listed["error"]]:
+        assert "byte 0xf8" in refusal and "Save it as UTF-8" in refusal
+    (library / "latin.py").write_text("# coding: cp1251\n" + SHIM.replace("ø", "щ"), "cp1251")
+    assert cad.ok("search_library", query="latin").json[0]["description"] == "A thin Shim, щ free"
+
+
+def test_the_encoding_of_step_names_is_never_guessed(cad):
+    cad.execute("show(Box(1, 1, 1), 'beam'); show(Pos(5) * Box(1, 1, 1), 'pin')")
+    cad.ok("export", filename="latin", object_name="*")
+    path = cad.workspace / "latin.step"
+    path.write_text(path.read_text().replace("beam", "Träger"), "latin-1")
+    unnamed = cad.ok("import_cad_file", path="latin.step")
+    assert "names are not UTF-8" in unnamed.notes and "`encoding`" in unnamed.notes
+    named = cad.ok("import_cad_file", path="latin.step", encoding="latin-1")
+    assert (named.json["members"], named.notes) == (["Träger", "pin"], "")
+    assert "unknown encoding" in cad.error("import_cad_file", path="latin.step", encoding="nope")
 
 
 def test_a_3mf_files_unit_and_placement_count(cad):

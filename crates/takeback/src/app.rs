@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
+use takeback_notebook::kernel;
 use takeback_sandbox::network::Rules;
 use takeback_sandbox::{Backend, Cluster, DataFolder, PackageIndex, Settings};
 use takeback_session::{Launcher, Pool, Registry, Tenant};
@@ -81,6 +82,7 @@ impl App {
         let launcher = Arc::new(Launcher {
             backend: backend(&options, settings, cluster)?,
             network: (kind != SandboxKind::None).then(|| network_rules(&options)),
+            modules: toolbox.modules.iter().cloned().chain(kernel::python_modules()).collect(),
             preload: [&toolbox.preload[..], &options.preload].concat(),
             snapshots: !options.no_snapshots,
             limits: Limits {

@@ -37,6 +37,8 @@ pub struct Settings {
     pub environment: BTreeMap<String, String>,
     /// Whether to carry the cells' connections to the server's proxy.
     pub proxy: bool,
+    /// The toolsets' own Python: the source of each module, by a path such as `takeback_cad/model.py`.
+    pub modules: BTreeMap<String, String>,
     pub preload: Vec<String>,
     pub snapshots: bool,
     pub limits: Limits,

@@ -1,6 +1,7 @@
 //! A running sandbox, and how one is started.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -22,6 +23,8 @@ pub struct Launcher {
     pub backend: Arc<dyn Backend>,
     /// None where the cells have the host's network, and so need no proxy.
     pub network: Option<Arc<Rules>>,
+    /// The toolsets' own Python.
+    pub modules: BTreeMap<String, String>,
     pub preload: Vec<String>,
     pub snapshots: bool,
     pub limits: Limits,
@@ -80,6 +83,7 @@ impl Launcher {
             workspace: guest.workspace,
             environment: guest.environment,
             proxy: self.network.is_some(),
+            modules: self.modules.clone(),
             preload: self.preload.clone(),
             snapshots: self.snapshots,
             limits: self.limits,

@@ -15,7 +15,7 @@ use super::{Extras, IMPLEMENTATION, REWIND_REQUEST, cells, checkpoints, language
 use crate::code::check_size;
 use crate::magic::Magic;
 
-/// A display of this type is an item of the reply's `payload`. See `jupyter_payloads.py`.
+/// A display of this type is an item of the reply's `payload`. See `takeback_jupyter/payloads.py`.
 const PAYLOAD: &str = "application/vnd.takeback.payload+json";
 const LOOK_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -146,7 +146,7 @@ impl SessionEngine {
     /// In a throw-away copy, so that a slow or crashing property costs nothing.
     async fn look(&self, function: &str, arguments: Value) -> anyhow::Result<Value> {
         let call = Call {
-            function: format!("jupyter.{function}"),
+            function: format!("takeback_jupyter.{function}"),
             arguments,
             timeout: LOOK_TIMEOUT,
             place: Place::Look(Point::Present),
@@ -170,11 +170,9 @@ impl Engine for SessionEngine {
             "execute_request" => self.execute(request, publisher).await,
             "complete_request" => self.look("complete", at_cursor()).await,
             "inspect_request" => {
-                self.look(
-                    if content["detail_level"] == 1 { "inspect_source" } else { "inspect" },
-                    at_cursor(),
-                )
-                .await
+                let mut arguments = at_cursor();
+                arguments["detail"] = json!(u8::from(content["detail_level"] == 1));
+                self.look("inspect", arguments).await
             }
             "is_complete_request" => {
                 let verdict = self.look("is_complete", json!({"code": content["code"]})).await;

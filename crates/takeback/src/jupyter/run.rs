@@ -40,7 +40,7 @@ pub(super) async fn run(
     );
     // That folder may be a whole home folder, of which every kernel would keep a copy.
     options.file_history.get_or_insert(0);
-    options.preload.push("takeback_kernel.jupyter_payloads".into());
+    options.preload.push("takeback_jupyter.payloads".into());
     let sessions =
         App::new(options, Surroundings { hidden, ..Surroundings::default() })?.new_registry();
     sessions.warm_up();

@@ -15,6 +15,8 @@ pub(crate) const DELETE_FILE: &str = "delete_file";
 pub(crate) struct Toolbox {
     tools: Vec<Tool>,
     pub packages: Vec<String>,
+    /// The path and the source of each Python module.
+    pub modules: Vec<(String, String)>,
     pub preload: Vec<String>,
     pub documents: Vec<Document>,
 }

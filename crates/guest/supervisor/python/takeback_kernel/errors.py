@@ -95,7 +95,7 @@ def format_traceback(error: BaseException) -> str:
 
 def _without_our_frames(stack: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
     def is_ours(name: str) -> bool:
-        return name.startswith(("<takeback_kernel/", "<decorator-gen")) or "/IPython/core/" in name
+        return name.startswith(("<takeback_", "<decorator-gen")) or "/IPython/core/" in name
 
     return [frame for frame in stack if not is_ours(frame.filename)]
 

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-from . import errors, process, recovery, snapshot
+from . import errors, process, recovery, snapshot, toolsets
 from .background import Background
 from .link import Link, Message, require_json
 from .shell import Shell
@@ -66,7 +66,10 @@ class Kernel:
         module, _, name = function.rpartition(".")
         try:
             with self.background:
-                target = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+                if module.startswith("takeback_"):
+                    target = toolsets.find(function)
+                else:
+                    target = getattr(importlib.import_module(f"{__package__}.{module}"), name)
                 value: Any = target(**arguments)
             has_blob = isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], bytes)
             value, blob = value if has_blob else (value, b"")

@@ -103,7 +103,8 @@ impl Kernel {
         let python = host.settings.python.display();
         let mut kernel = Self::start_python(host, output.clone())
             .map_err(|error| format!("Cannot run {python}: {error}"))?;
-        let mut sources = BTreeMap::new();
+        let modules = host.settings.modules.iter();
+        let mut sources = modules.map(|(path, source)| (path.clone(), source.as_str())).collect();
         collect_sources(&SOURCES, &mut sources);
         let library = takeback_snapshot::SHARED_OBJECT;
         let settings = takeback_wire::encode(
@@ -246,7 +247,7 @@ fn plumbing() -> io::Result<([OwnedFd; 2], [OwnedFd; 2])> {
     Ok(([ours.into(), theirs.into()], rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?.into()))
 }
 
-fn collect_sources(folder: &'static Dir, sources: &mut BTreeMap<String, &'static str>) {
+fn collect_sources(folder: &'static Dir, sources: &mut BTreeMap<String, &str>) {
     let files =
         folder.files().filter(|file| file.path().extension().is_some_and(|end| end == "py"));
     sources.extend(files.filter_map(|file| {

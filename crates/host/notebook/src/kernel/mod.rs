@@ -10,3 +10,12 @@ pub use connection::Connection;
 pub use message::Request;
 pub(crate) use message::header;
 pub use serve::{Engine, Publisher, serve};
+
+/// The path and the source of each Python module that answers a front end from inside a sandbox.
+pub fn python_modules() -> [(String, String); 2] {
+    [
+        ("__init__", include_str!("../../python/takeback_jupyter/__init__.py")),
+        ("payloads", include_str!("../../python/takeback_jupyter/payloads.py")),
+    ]
+    .map(|(name, source)| (format!("takeback_jupyter/{name}.py"), source.to_owned()))
+}

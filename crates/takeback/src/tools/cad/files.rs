@@ -2,13 +2,14 @@
 
 use std::path::Path;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde::Deserialize;
+use serde_json::json;
+use takeback_cad::Answer;
 
 use super::choice::{choose, choose_word};
-use super::job::{COPY, Job, LOOK, STEP, value_of};
+use super::job::{Job, json_reply};
 use super::location::{Location, with_extension};
 use crate::tools::Reply;
 
@@ -33,6 +34,9 @@ pub(super) struct Import {
     /// Empty: the file's name.
     #[serde(default)]
     name: String,
+    /// Of the names in a STEP file, if not UTF-8.
+    #[serde(default)]
+    encoding: String,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -64,11 +68,9 @@ pub(super) async fn export(
     }
     ensure!(!formats.is_empty(), "No format specified. Use: step, stl, 3mf");
 
-    let arguments = json!({"name": object_name, "formats": formats});
-    let (Exported { sizes, notes }, bytes) = job.fetch(COPY, "export.export", arguments).await?;
-    let (mut rest, mut written) = (&bytes[..], Vec::new());
-    for (target, size) in targets.iter().zip(sizes) {
-        let file = rest.split_off(..size).context("The sandbox sent less than it announced.")?;
+    let Answer { value: files, notes } = job.model.export(&object_name, &formats).await?;
+    let mut written = Vec::new();
+    for (target, file) in targets.iter().zip(&files) {
         match target.write(&job.call, file).await {
             Ok(path) => written.push(path),
             Err(error) if written.is_empty() => return Err(error),
@@ -82,34 +84,22 @@ pub(super) async fn export(
     .with_notes(&notes))
 }
 
-#[derive(Deserialize)]
-struct Exported {
-    sizes: Vec<usize>,
-    notes: Vec<String>,
-}
-
 pub(super) async fn import_cad_file(
     job: Job,
-    Import { path, name }: Import,
+    Import { path, name, encoding }: Import,
 ) -> anyhow::Result<Reply> {
     let location = Location::of(&job.call, &path).await?;
     let [stem, extension] = [Path::file_stem, Path::extension]
         .map(|part| part(Path::new(&path)).unwrap_or_default().to_string_lossy());
     let formats = [("step", "step"), ("stp", "step"), ("stl", "stl"), ("3mf", "3mf")];
     let format = choose("file extension", &extension, &formats)?;
-    let arguments = json!({
-        "path": location.bring_in(&job.call, MAX_IMPORT_BYTES).await?,
-        "format": format,
-        "name": if name.trim().is_empty() { &*stem } else { &name },
-        "shown_as": path,
-    });
-    let (mut outcome, _) = job.run(STEP, "importing.import_file", arguments).await?;
-    let notes = std::mem::take(&mut outcome.notes);
-    Ok(Reply::json(&value_of::<Value>(outcome)?).with_notes(&notes))
+    let inside = location.bring_in(&job.call, MAX_IMPORT_BYTES).await?;
+    let name = if name.trim().is_empty() { &*stem } else { &name };
+    job.model.import(&inside, format, &encoding, name, &path).await.map(json_reply)
 }
 
 pub(super) async fn script(job: Job, Script { save_to }: Script) -> anyhow::Result<Reply> {
-    let program: Program = job.ask(LOOK, "script.program", json!({})).await?;
+    let program = job.model.program().await?;
     if save_to.is_empty() {
         let most = job.call.host.max_output;
         ensure!(
@@ -123,12 +113,6 @@ pub(super) async fn script(job: Job, Script { save_to }: Script) -> anyhow::Resu
         .write(&job.call, program.script.as_bytes())
         .await?;
     Ok(Reply::json(&json!({"script_path": path, "blocks": program.blocks})))
-}
-
-#[derive(Deserialize, Serialize)]
-struct Program {
-    script: String,
-    blocks: usize,
 }
 
 fn step() -> String {

@@ -3,10 +3,10 @@
 use anyhow::ensure;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use takeback_cad::Comparison;
 
 use super::choice::{choose, choose_word};
-use super::job::{COPY, Job, LOOK};
+use super::job::{Job, json_reply};
 use super::snapshots::{self, Diff};
 use crate::tools::Reply;
 use crate::tools::core::NoArguments;
@@ -79,30 +79,25 @@ pub(super) async fn measure(
         "summary",
     ];
     let query = choose_word("query", &query, queries)?;
-    job.report(
-        LOOK,
-        "measure.measure",
-        json!({"query": query, "name": object_name, "other": object_name2}),
-    )
-    .await
+    job.model.measure(query, &object_name, &object_name2).await.map(json_reply)
 }
 
 pub(super) async fn list_objects(job: Job, _: NoArguments) -> anyhow::Result<Reply> {
-    let objects: Vec<Value> = job.ask(LOOK, "model.list_objects", json!({})).await?;
-    if objects.is_empty() {
+    let objects = job.model.list_objects().await?;
+    if objects.value.is_empty() {
         return Ok(Reply::text(
             "No named objects in session. Use show(shape, name) to register shapes.",
         ));
     }
-    Ok(Reply::json(&objects))
+    Ok(json_reply(objects))
 }
 
 pub(super) async fn validate(job: Job, Object { object_name }: Object) -> anyhow::Result<Reply> {
-    job.report(COPY, "features.validate", json!({"name": object_name})).await
+    job.model.validate(&object_name).await.map(json_reply)
 }
 
 pub(super) async fn find_holes(job: Job, Object { object_name }: Object) -> anyhow::Result<Reply> {
-    job.report(LOOK, "holes.find_holes", json!({"name": object_name})).await
+    job.model.find_holes(&object_name).await.map(json_reply)
 }
 
 pub(super) async fn cross_sections(
@@ -114,20 +109,18 @@ pub(super) async fn cross_sections(
         (1..=MAX_SLICES).contains(&num_slices),
         "Wrong argument `num_slices`: expected 1 to {MAX_SLICES}."
     );
-    job.report(
-        LOOK,
-        "features.cross_sections",
-        json!({"name": object_name, "axis": axis, "count": num_slices}),
-    )
-    .await
+    job.model.cross_sections(&object_name, axis, num_slices).await.map(json_reply)
 }
 
 pub(super) async fn interference(job: Job, pair: Pair) -> anyhow::Result<Reply> {
-    pair.report(&job, "measure.interference").await
+    job.model
+        .compare(Comparison::Interference, &pair.object_a, &pair.object_b)
+        .await
+        .map(json_reply)
 }
 
 pub(super) async fn shape_compare(job: Job, pair: Pair) -> anyhow::Result<Reply> {
-    pair.report(&job, "measure.compare").await
+    job.model.compare(Comparison::Shape, &pair.object_a, &pair.object_b).await.map(json_reply)
 }
 
 pub(super) async fn compare(
@@ -135,16 +128,10 @@ pub(super) async fn compare(
     Compare { a, b, kind, format }: Compare,
 ) -> anyhow::Result<Reply> {
     let kinds =
-        [("shape", Some("measure.compare")), ("fit", Some("measure.fit")), ("snapshot", None)];
+        [("shape", Some(Comparison::Shape)), ("fit", Some(Comparison::Fit)), ("snapshot", None)];
     match choose("kind", &kind, &kinds)? {
-        Some(function) => Pair { object_a: a, object_b: b }.report(&job, function).await,
+        Some(kind) => job.model.compare(kind, &a, &b).await.map(json_reply),
         None => snapshots::diff_snapshot(job, Diff { snapshot_a: a, snapshot_b: b, format }).await,
-    }
-}
-
-impl Pair {
-    async fn report(&self, job: &Job, function: &str) -> anyhow::Result<Reply> {
-        job.report(LOOK, function, json!({"first": self.object_a, "second": self.object_b})).await
     }
 }
 

@@ -1,20 +1,15 @@
-//! The CAD toolset. Geometry is worked on in the sandbox, by `takeback_kernel.cad`, and drawn here.
+//! The CAD tools' flags, arguments and replies. The `takeback-cad` crate does the work.
 
 mod choice;
-mod difference;
 mod execute;
 mod files;
 mod help;
-mod hints;
 mod job;
 mod library;
 mod location;
 mod measure;
 mod render;
-mod scene_cache;
-pub(crate) mod setup;
 mod snapshots;
-mod source;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -24,9 +19,9 @@ use clap::Args;
 use clap::builder::FalseyValueParser;
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
+use takeback_cad::{Model, SceneCache, hints, setup};
 
-use self::job::Job;
-use self::scene_cache::SceneCache;
+use self::job::{Job, Shared};
 use super::Effect::{self, Adds, Changes, Reads, RunsCode};
 use super::{Document, Reply, Seconds, Tool, Toolbox};
 
@@ -52,7 +47,7 @@ impl CadOptions {
 }
 
 pub(crate) fn add_to(toolbox: &mut Toolbox, options: &CadOptions) -> anyhow::Result<()> {
-    let cad = Arc::new(Cad::new(options)?);
+    let cad = Cad::new(options)?;
     let tools = [
         cad.tool(
             "execute",
@@ -100,6 +95,7 @@ pub(crate) fn add_to(toolbox: &mut Toolbox, options: &CadOptions) -> anyhow::Res
     ];
     tools.into_iter().for_each(|tool| toolbox.add(tool));
     toolbox.packages.extend(setup::PACKAGES.map(String::from));
+    toolbox.modules.extend(setup::modules());
     toolbox.preload.push(setup::PRELOAD.to_owned());
     toolbox.documents.push(Document {
         uri: "build123d://quickref",
@@ -109,12 +105,10 @@ pub(crate) fn add_to(toolbox: &mut Toolbox, options: &CadOptions) -> anyhow::Res
     Ok(())
 }
 
-/// What the CAD tools share, across all sessions.
 struct Cad {
-    library: Option<PathBuf>,
+    shared: Arc<Shared>,
     timeout: Seconds,
     allow_all_imports: bool,
-    scenes: SceneCache,
 }
 
 impl Cad {
@@ -130,16 +124,16 @@ impl Cad {
         let library = (options.library.clone())
             .or_else(|| std::env::var_os("BUILD123D_PART_LIBRARY").map(PathBuf::from))
             .filter(|folder| !folder.as_os_str().is_empty());
+        let library = library.map(open).transpose()?;
         Ok(Self {
-            library: library.map(open).transpose()?,
+            shared: Arc::new(Shared { library, scenes: SceneCache::default() }),
             timeout: options.exec_timeout,
             allow_all_imports: options.allow_all_imports,
-            scenes: SceneCache::default(),
         })
     }
 
     fn tool<Arguments, Handling>(
-        self: &Arc<Self>,
+        &self,
         name: &'static str,
         effect: Effect,
         description: &'static str,
@@ -149,9 +143,11 @@ impl Cad {
         Arguments: DeserializeOwned + JsonSchema + 'static,
         Handling: Future<Output = anyhow::Result<Reply>> + Send + 'static,
     {
-        let cad = self.clone();
+        let (shared, allow_all_imports) = (self.shared.clone(), self.allow_all_imports);
         Tool::timed(name, effect, description, self.timeout, move |call, timeout, arguments| {
-            handler(Job { call, cad: cad.clone(), timeout }, arguments)
+            let model =
+                Model { session: call.session.clone(), timeout: timeout.0, allow_all_imports };
+            handler(Job { call, model, cad: shared.clone() }, arguments)
         })
     }
 }

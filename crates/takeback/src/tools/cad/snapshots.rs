@@ -2,15 +2,14 @@
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
-use takeback_wire::{Place, Point, Reason};
+use serde_json::json;
+use takeback_wire::{Point, Reason};
 
 use super::choice::choose;
-use super::difference::{self, Geometry};
-use super::job::{Job, LOOK, STEP};
-use crate::tools::Reply;
+use super::job::Job;
 use crate::tools::core::snapshots::{self, Name, point};
 use crate::tools::core::{NoArguments, look};
+use crate::tools::{Reply, Seconds};
 
 /// What `from build123d import *` brings is not the user's.
 const HIDDEN_MODULES: [&str; 1] = ["build123d"];
@@ -61,9 +60,7 @@ pub(super) async fn restore_snapshot(
         if everything {
             return Ok(job.call.session.restore_with(snapshot, files).await?.to_string());
         }
-        let packed: String = job.ask(Place::Look(snapshot), "model.pack", json!({})).await?;
-        job.ask::<()>(STEP, "script.restore_geometry", json!({"snapshot": name, "packed": packed}))
-            .await?;
+        job.model.restore_geometry(&name).await?;
         anyhow::Ok("Variables are as they were.".to_owned())
     };
     match restoring.await {
@@ -80,29 +77,17 @@ pub(super) async fn diff_snapshot(job: Job, diff: Diff) -> anyhow::Result<Reply>
 }
 
 pub(super) async fn session_state(job: Job, _: NoArguments) -> anyhow::Result<Reply> {
-    let mut state = look::state(&job.call, &HIDDEN_MODULES, job.timeout).await?;
-    match job.ask::<Overview>(LOOK, "model.overview", json!({})).await {
-        Ok(Overview { current_shape, objects, variables }) => {
-            (state["current_shape"], state["objects"]) = (current_shape, objects);
-            let listed = state["variables"].as_object_mut().into_iter().flatten();
-            listed.for_each(|(name, facts)| *facts = variables.get(name).unwrap_or(facts).clone());
-        }
+    let mut state = look::state(&job.call, &HIDDEN_MODULES, Seconds(job.model.timeout)).await?;
+    let notes = job.model.add_overview(&mut state).await.unwrap_or_else(|error| {
         // The rest is still worth having.
-        Err(error) => state["geometry_error"] = format!("{error:#}").into(),
-    }
-    Ok(Reply::json(&state))
+        state["geometry_error"] = format!("{error:#}").into();
+        Vec::new()
+    });
+    Ok(Reply::json(&state).with_notes(&notes))
 }
 
 pub(super) fn text() -> String {
     "text".to_owned()
-}
-
-#[derive(Deserialize)]
-struct Overview {
-    current_shape: Value,
-    objects: Value,
-    /// Those that hold shapes.
-    variables: Map<String, Value>,
 }
 
 async fn compare_states(
@@ -111,8 +96,9 @@ async fn compare_states(
 ) -> anyhow::Result<Reply> {
     let format =
         choose("format", &format, &[("text", look::Format::Text), ("json", look::Format::Json)])?;
-    let (old, new) = (geometry(job, &snapshot_a).await?, geometry(job, &snapshot_b).await?);
-    let diff = look::Diff { snapshot_a, snapshot_b, format, timeout: job.timeout };
+    let old = job.model.geometry(point(&snapshot_a)).await?;
+    let new = job.model.geometry(point(&snapshot_b)).await?;
+    let diff = look::Diff { snapshot_a, snapshot_b, format, timeout: Seconds(job.model.timeout) };
     let variables = diff.of_variables(&job.call, &HIDDEN_MODULES).await?;
     let [a, b] = diff.labels();
     if format == look::Format::Json {
@@ -121,26 +107,14 @@ async fn compare_states(
         return Ok(Reply::json(&reply));
     }
     let mut lines = vec![format!("diff: {a} → {b}")];
-    lines.extend(difference::lines(&old, &new));
+    lines.extend(old.changes_to(&new));
     lines.push("variables:".to_owned());
     lines.extend(look::variable_lines(&variables).lines().map(|line| format!("  {line}")));
     Ok(Reply::text(lines.join("\n")))
 }
 
-async fn geometry(job: &Job, snapshot: &str) -> anyhow::Result<Geometry> {
-    match job.trouble().await? {
-        Some(_) => Ok(Geometry::default()),
-        None => {
-            job.ask(Place::Look(point(snapshot)), "model.describe", json!({"placed": true})).await
-        }
-    }
-}
-
 async fn items(job: &Job) -> anyhow::Result<String> {
-    let names: Vec<String> = match job.trouble().await? {
-        Some(_) => Vec::new(),
-        None => job.ask(Place::Live, "model.names", json!({})).await?,
-    };
+    let names = job.model.names().await?;
     Ok(if names.is_empty() { "none".to_owned() } else { names.join(", ") })
 }
 

@@ -12,7 +12,7 @@ from OCP.BRepAdaptor import BRepAdaptor_Curve
 from OCP.GCPnts import GCPnts_TangentialDeflection
 from OCP.TopAbs import TopAbs_EDGE, TopAbs_FACE
 
-from . import CadError, geometry, meshes
+from . import NOTES, CadError, geometry, meshes, tool
 from .geometry import Json
 from .model import MODEL, serialize
 
@@ -29,36 +29,41 @@ class _Part(NamedTuple):
     shape: Shape
 
 
+@tool
 def outline(objects: str, quality: str) -> Json:
     """Names the parts, and digests their geometry for the server's cache of meshes."""
-    parts, notes = _parts(objects)
+    parts = _parts(objects)
     digest = hashlib.sha256(quality.encode())
     for part in parts:
         digest.update(hashlib.sha256(serialize(part.shape)).digest())
     styles = [{"name": part.name, "color": part.color} for part in parts]
-    return {"digest": digest.hexdigest(), "parts": styles, "notes": notes}
+    return {"digest": digest.hexdigest(), "parts": styles}
 
 
+@tool
 def mesh(objects: str, quality: str) -> tuple[list[str], bytes]:
     """What could not be meshed, and the mesh."""
-    return _encode(_parts(objects)[0], quality)
+    return _encode(_parts(objects), quality)
 
 
+@tool
 def sample() -> tuple[list[str], bytes]:
     """A small scene for the health check."""
     return _encode([_Part("sample", None, Box(2, 2, 1) - Cylinder(0.5, 1))], "standard")
 
 
-def _parts(objects: str) -> tuple[list[_Part], list[str]]:
-    parts, notes = [], [] if objects.strip(", ") else MODEL.left_out()
+def _parts(objects: str) -> list[_Part]:
+    parts = []
+    if not objects.strip(", "):
+        MODEL.note_left_out()
     for part in _choose(objects):
         if geometry.is_empty(part.shape):
-            notes.append(f"'{part.name}' is empty, so it is not drawn.")
+            NOTES[f"'{part.name}' is empty, so it is not drawn."] = None
         else:
             parts += _split(part)
     if not parts:
         raise CadError("There is nothing to draw: the shape is empty. undo goes back a cell.")
-    return parts, notes
+    return parts
 
 
 def _choose(objects: str) -> Iterator[_Part]:

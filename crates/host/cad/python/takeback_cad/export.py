@@ -9,16 +9,16 @@ import numpy as np
 from build123d import Box, Compound, Mesher, Shape, export_step
 from OCP.BRepBuilderAPI import BRepBuilderAPI_Copy
 
-from . import CadError, geometry, meshes
-from .geometry import Json
+from . import NOTES, CadError, geometry, meshes, tool
 from .model import MODEL
 
 _ANGLE = 0.2
 _MAX_BYTES = 200 << 20
 
 
-def export(name: str, formats: list[str]) -> tuple[Json, bytes]:
-    """The files one after another, with their sizes and any notes."""
+@tool
+def export(name: str, formats: list[str]) -> tuple[list[int], bytes]:
+    """The sizes of the files, and the files one after another."""
     shape = _choose(name)
     files = [_WRITERS[format](shape) for format in formats]
     if sum(map(len, files)) > _MAX_BYTES:
@@ -26,14 +26,15 @@ def export(name: str, formats: list[str]) -> tuple[Json, bytes]:
             f"The files would take over {_MAX_BYTES >> 20} MB, so nothing was exported. "
             "Export fewer objects or formats at a time."
         )
-    notes = MODEL.left_out() if name == "*" else []
+    if name == "*":
+        MODEL.note_left_out()
     if "stl" in formats and len(shape.children) > 1:
-        notes.append(
-            "An STL file is one mesh, in which parts that touch merge. 3MF keeps them apart."
-        )
-    return {"sizes": [len(file) for file in files], "notes": notes}, b"".join(files)
+        note = "An STL file is one mesh, in which parts that touch merge. 3MF keeps them apart."
+        NOTES[note] = None
+    return [len(file) for file in files], b"".join(files)
 
 
+@tool
 def sample_size(format: str) -> int:
     """For the health check."""
     return len(_WRITERS[format](Box(1, 1, 1)))
@@ -42,13 +43,12 @@ def sample_size(format: str) -> int:
 def _choose(name: str) -> Shape:
     if name == "*" and not MODEL.objects:
         raise CadError("No named objects in session. Register shapes with show(shape, name).")
-    chosen = MODEL.objects if name == "*" else {name: MODEL.find(name)}
+    chosen = MODEL.all_named() if name == "*" else {name: MODEL.find(name)}
     members = []
     for each, shape in chosen.items():
         if geometry.is_empty(shape):
             raise CadError(f"{geometry.title(each)} is empty, so nothing was exported.")
-        registered = (known for known, other in MODEL.objects.items() if other is shape)
-        members.append(_copy(shape, each or next(registered, shape.label)))
+        members.append(_copy(shape, each or MODEL.name_of(shape) or shape.label))
     return Compound(label="assembly", children=members) if name == "*" else members[0]
 
 

@@ -7,11 +7,12 @@ from OCP.BRep import BRep_Tool
 from OCP.BRepCheck import BRepCheck_Analyzer
 from OCP.TopAbs import TopAbs_EDGE, TopAbs_FORWARD, TopAbs_REVERSED
 
-from . import geometry, measure, meshes
+from . import geometry, measure, meshes, tool
 from .geometry import Json, rounded
 from .model import MODEL
 
 
+@tool
 def validate(name: str) -> Json:
     shape = MODEL.find(name)
     solids = shape.solids()
@@ -44,6 +45,7 @@ def validate(name: str) -> Json:
     }
 
 
+@tool
 def cross_sections(name: str, axis: int, count: int) -> list[Json]:
     """The first and last lie 1% inside the ends, where a plane would only graze the shape."""
     shape = MODEL.find(name)

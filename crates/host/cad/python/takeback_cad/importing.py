@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from build123d import Compound, Mesher, Shape, import_step
 
-from . import CadError, geometry, meshes, script
+from . import NOTES, CadError, geometry, meshes, script, tool
 from .geometry import Json
 from .model import MODEL
 
@@ -20,12 +20,13 @@ _WORKSPACE = Path.cwd()
 _MILLIMETERS = (0.001, 1.0, 10.0, 25.4, 304.8, 1000.0)
 
 
-def import_file(path: str, format: str, name: str, shown_as: str) -> Json:
+@tool
+def import_file(path: str, format: str, encoding: str, name: str, shown_as: str) -> Json:
     data = (_WORKSPACE / path).read_bytes()
     try:
         if not data.strip():
             raise ValueError("the file is empty")
-        shape = {"step": _step, "stl": _stl, "3mf": _3mf}[format](data)
+        shape = _step(data, encoding) if format == "step" else _MESH_READERS[format](data)
     except Exception as error:
         raise CadError(f"Cannot read {shown_as} as {format.upper()}: {error}.") from None
     MODEL.register(name, shape)
@@ -44,12 +45,17 @@ def import_file(path: str, format: str, name: str, shown_as: str) -> Json:
     return reply
 
 
-def _step(data: bytes) -> Shape:
-    data = _as_utf8(data).lstrip()
+def _step(data: bytes, encoding: str) -> Shape:
+    data = _text(data, encoding).lstrip().encode()
     if b"ISO-10303-21" not in data[:4096].upper():
         raise ValueError("it does not start with ISO-10303-21")
     if b"END-ISO-10303-21" not in data.upper():
         raise ValueError("it is cut short, with no END-ISO-10303-21")
+    if "\ufffd".encode() in data:
+        NOTES[
+            f"The file's names are not {encoding or 'UTF-8'}, so some of their letters were "
+            'replaced. Import it again with `encoding`, such as "latin-1" or "shift_jis".'
+        ] = None
     with tempfile.NamedTemporaryFile(suffix=".step") as file:
         Path(file.name).write_bytes(data.replace(b"\r\n", b"\n").replace(b"\r", b"\n"))
         shape = import_step(file.name)
@@ -64,7 +70,7 @@ def _stl(data: bytes) -> Shape:
     end = meshes.STL_HEADER + count * meshes.STL_RECORD.itemsize
     if end <= len(data):
         return _from_corners(meshes.corners_in(data[:end]))
-    text = _as_utf8(data).lower()
+    text = _text(data).encode().lower()
     if b"\0" in text:
         raise ValueError(
             f"it is cut short: {count:,} triangles need {end:,} bytes, not {len(data):,}"
@@ -126,7 +132,10 @@ def _from_corners(corners: meshes.Array) -> Shape:
     raise ValueError("it has no triangles")
 
 
-def _as_utf8(data: bytes) -> bytes:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16").encode()
-    return data.removeprefix(codecs.BOM_UTF8)
+def _text(data: bytes, encoding: str = "") -> str:
+    """Geometry is ASCII, so a byte that does not fit can spoil only a name or a comment."""
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if is_wide else encoding or "utf-8-sig", errors="replace")
+
+
+_MESH_READERS = {"stl": _stl, "3mf": _3mf}

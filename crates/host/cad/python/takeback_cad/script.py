@@ -7,7 +7,7 @@ from typing import Any
 
 from build123d import Builder, Shape
 
-from . import model
+from . import model, tool
 from .model import MODEL
 
 _blocks: list[str] = []
@@ -44,6 +44,7 @@ _LOADERS = {
 }
 
 
+@tool
 def program() -> dict[str, Any]:
     lines = "\n\n".join([_PRELUDE, *_blocks, *_closing()]).split("\n")
     futures = dict.fromkeys(line for line in lines if line.startswith("from __future__ import "))
@@ -61,6 +62,10 @@ def record_cell(source: str, error: BaseException | None) -> None:
     _blocks.append(source.strip("\n"))
 
 
+def record_follow(name: str) -> None:
+    _blocks[-1] += f"\nshow({name}, {name!r})"
+
+
 def record_import(name: str, path: str, format: str) -> None:
     _blocks.append(f"show({_LOADERS[format].format(path)}, {name!r})")
 
@@ -76,6 +81,7 @@ def record_part(name: str, source: str, arguments: dict[str, Any]) -> None:
     _blocks.append("\n".join([*map(ast.unparse, [*imports, wrapper]), call]))
 
 
+@tool
 def restore_geometry(snapshot: str, packed: str) -> None:
     """The cells that made this geometry may not be among ours, so the script holds it as data."""
     model.unpack(packed)

@@ -8,9 +8,10 @@ from typing import Any
 
 from build123d import BuildPart, Shape
 from IPython.core.getipython import get_ipython
+from takeback_kernel import errors
+from takeback_kernel.toolsets import command
 
-from .. import errors
-from . import booleans, check, geometry, model, script
+from . import NOTES, booleans, check, geometry, model, script
 from .model import MODEL
 
 # The name that build123d-mcp gives a cell in a SyntaxError.
@@ -21,6 +22,7 @@ class SecurityError(Exception):
     """The check refused a cell."""
 
 
+@command
 def execute(code: str, allow_all: bool) -> str:
     """Returns what follows the cell's own output in the reply."""
     code = code.removeprefix("\ufeff")
@@ -80,6 +82,7 @@ class _Tracker:
             self.variables = dict(self.shell.user_ns)
             self.times_shown = MODEL.times_shown
             booleans.NOTES.clear()
+            NOTES.clear()
 
     def end(self, result: Any) -> None:
         self.depth = max(self.depth - 1, 0)
@@ -93,6 +96,13 @@ class _Tracker:
         if MODEL.times_shown == self.times_shown:
             shape = _last_bound(ast.parse(source), before, self.shell.user_ns)
             MODEL.current = MODEL.current if shape is None else shape
+        if result.error_in_exec and self.shell.ast_node_interactivity == "none":
+            return  # It is a cell of `execute`, and is about to be taken back.
+        for name in MODEL.follow_variables():
+            script.record_follow(name)
+            print(f"Updated '{name}' from its variable: {geometry.headline(MODEL.objects[name])}")
+        for note in NOTES:
+            print(f"Note: {note}")
 
 
 def _last_bound(tree: ast.Module, before: dict[str, Any], after: dict[str, Any]) -> Shape | None:

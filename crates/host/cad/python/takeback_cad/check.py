@@ -1,8 +1,13 @@
 """The check before a cell runs. It keeps an agent on task; the sandbox is the boundary."""
 
 import ast
+import base64
+import codecs
 from collections.abc import Iterator
+from importlib.util import decode_source
 from typing import Any, NamedTuple
+
+from . import CadError, tool
 
 ALLOWED_IMPORTS = (
     *("abc", "base64", "bd_warehouse", "build123d", "collections", "contextlib", "copy"),
@@ -23,6 +28,7 @@ class Refusal(NamedTuple):
     advice: str
 
 
+@tool
 def validate_code(code: str, allow_all: bool) -> dict[str, Any]:
     try:
         tree = parse(code)
@@ -36,6 +42,25 @@ def validate_code(code: str, allow_all: bool) -> dict[str, Any]:
         "warnings": list(_warnings(tree)),
         "ok": not blocked,
     }
+
+
+@tool
+def read_file(title: str, source: str) -> str:
+    return decode(title, source)
+
+
+def decode(title: str, source: str) -> str:
+    """Reads a Python file, sent in base64, as Python does. A byte order mark may say UTF-16."""
+    data = base64.b64decode(source)
+    try:
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return data.decode("utf-16").replace("\r\n", "\n")
+        return decode_source(data)
+    except (SyntaxError, UnicodeError, LookupError) as error:
+        raise CadError(
+            f"{title} cannot be read as Python source: {error}. Save it as UTF-8, or name its "
+            "encoding on the first line, as in `# coding: cp1252`."
+        ) from None
 
 
 def parse(code: str, filename: str = "<cell>") -> ast.Module:

@@ -8,7 +8,7 @@ from OCP.BRepAlgoAPI import BRepAlgoAPI_Common
 from OCP.BRepCheck import BRepCheck_Analyzer
 from OCP.BRepExtrema import BRepExtrema_DistShapeShape
 
-from . import CadError, geometry, thickness
+from . import CadError, geometry, thickness, tool
 from .geometry import Json, by_axis, rounded
 from .model import MODEL
 
@@ -16,6 +16,7 @@ from .model import MODEL
 _LEAST_VOLUME = 1e-6
 
 
+@tool
 def measure(query: str, name: str, other: str) -> Json:
     shape = MODEL.find(name)
     if query == "clearance":
@@ -44,6 +45,7 @@ def measure(query: str, name: str, other: str) -> Json:
     }
 
 
+@tool
 def interference(first: str, second: str) -> Json:
     common = _common(first, second)
     volume = geometry.volume(common)
@@ -53,6 +55,7 @@ def interference(first: str, second: str) -> Json:
     return {"interferes": True, "volume": _precise(volume), "bounds": limits}
 
 
+@tool
 def fit(first: str, second: str) -> Json:
     shared = geometry.volume(_common(first, second))
     outside = [geometry.volume(MODEL.named(name)) - shared for name in (first, second)]
@@ -73,6 +76,7 @@ def fit(first: str, second: str) -> Json:
     }
 
 
+@tool
 def compare(first: str, second: str) -> Json:
     a, b = _side(first), _side(second)
     delta = {

@@ -6,30 +6,49 @@ They are plain module state, so whatever takes back the process takes them back 
 import base64
 import io
 import json
+import sys
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from build123d import Builder, Color, Compound, Location, Shape
 from OCP.BinTools import BinTools, BinTools_FormatVersion
 from OCP.TopoDS import TopoDS_Shape
+from takeback_kernel.variables import visible
 
-from ..variables import visible
-from . import CadError, geometry
+from . import NOTES, CadError, geometry, origins, tool
 from .geometry import Json
+from .origins import Origin, variable
 
 
 @dataclass
 class Model:
     objects: dict[str, Shape] = field(default_factory=dict)
+    origins: dict[str, Origin] = field(default_factory=dict)
     current: Shape | None = None
     last_shown: Shape | None = None
     times_shown: int = 0
 
-    def register(self, name: str | None, shape: Shape) -> None:
+    def register(self, name: str | None, shape: Shape, origin: Origin | None = None) -> None:
         if name is not None:
             self.objects[name] = shape
+            self.origins[name] = origin or Origin()
+            self.origins[name].remember(name)
         self.current = self.last_shown = shape
         self.times_shown += 1
+
+    def follow_variables(self) -> list[str]:
+        """Brings up to date each object that follows its variable, and returns their names."""
+        followed = []
+        for name, origin in self.origins.items():
+            if origin.follows and origin.has_changed(name):
+                origin.remember(name)
+                old, new = self.objects[name], as_shape(variable(name))
+                if new is not None and new is not old:
+                    self.objects[name] = self.last_shown = new
+                    self.current = new if self.current is old else self.current
+                    followed.append(name)
+        return followed
 
     def named(self, name: str) -> Shape:
         if name not in self.objects:
@@ -37,20 +56,31 @@ class Model:
             if as_shape(visible().get(name)) is not None:
                 message += f". show({name}, '{name}') registers the variable of that name."
             raise CadError(message)
-        return self.objects[name]
+        shape, origin = self.objects[name], self.origins[name]
+        for source in origin.held:
+            if origin.has_changed(source) and as_shape(variable(source)) is not shape:
+                note = f"Object '{name}' is stale: the variable `{source}` has changed since."
+                NOTES[f"{note} To update it, show it again as '{name}'."] = None
+        return shape
+
+    def all_named(self) -> dict[str, Shape]:
+        return {name: self.named(name) for name in self.objects}
 
     def find(self, name: str) -> Shape:
         if name:
             return self.named(name)
         if self.current is None:
             raise CadError("No shape in session. Build one with execute first.")
-        return self.current
+        return self.named(name) if (name := self.name_of(self.current)) else self.current
 
-    def left_out(self) -> list[str]:
-        """The note for a tool that takes all the registered objects, if that misses new work."""
-        if not self.objects or self.current is None or self.current in self.objects.values():
-            return []
-        return ["The current shape is left out, as it is not registered. Use show(shape, name)."]
+    def name_of(self, shape: Shape | None) -> str:
+        return next((name for name, other in self.objects.items() if other is shape), "")
+
+    def note_left_out(self) -> None:
+        """For a tool that takes all the registered objects, in case that misses new work."""
+        if self.objects and self.current is not None and self.current not in self.objects.values():
+            note = "The current shape is left out, as it is not registered. Use show(shape, name)."
+            NOTES[note] = None
 
 
 MODEL = Model()
@@ -64,9 +94,19 @@ def show(shape: object, name: str | None = "shape", *, register: bool = True) ->
     found = as_shape(shape)
     if found is None:
         raise TypeError(f"show() needs a shape or a builder with a shape in it, not {shape!r}.")
-    MODEL.register(name if register else None, found)
-    if register:
-        print(f"Registered '{name}': {geometry.headline(found)}")
+    if not register:
+        return MODEL.register(None, found)
+    origin = origins.of_call(sys._getframe(1), name)
+    origin.follows = variable(name) is shape or as_shape(variable(name)) is found
+    # A variable that is shown under a new name, as in a loop, has been put to a new use.
+    for other in MODEL.origins.values():
+        for source in [] if other.follows else origin.held.keys() & other.held.keys():
+            if other.has_changed(source) and (
+                variable(source) is shape or other.call == origin.call
+            ):
+                del other.held[source]
+    MODEL.register(name, found, origin)
+    print(f"Registered '{name}': {geometry.headline(found)}")
 
 
 def get_object(name: str = "") -> Shape:
@@ -82,41 +122,39 @@ def as_shape(value: object) -> Shape | None:
     return value if isinstance(value, Shape) else None
 
 
+@tool
 def names() -> list[str]:
     return (["current_shape"] if MODEL.current is not None else []) + list(MODEL.objects)
 
 
+@tool
 def list_objects() -> list[Json]:
     return [
         {"name": name, "volume": geometry.rounded(geometry.volume(s)), **geometry.topology(s)}
-        for name, s in MODEL.objects.items()
+        for name, s in MODEL.all_named().items()
     ]
 
 
-def describe(placed: bool = False) -> Json:
-    """With `placed`, each shape also has what tells a moved or turned part from its old self."""
-
-    def entry(shape: Shape) -> Json:
-        return {**geometry.describe(shape), **(_placement(shape) if placed else {})}
-
-    return {
-        "current_shape": None if MODEL.current is None else entry(MODEL.current),
-        "objects": {name: entry(shape) for name, shape in MODEL.objects.items()},
-    }
+@tool
+def describe() -> Json:
+    """Each shape also has what tells a moved or turned part from its old self."""
+    return _each(lambda shape: {**geometry.describe(shape), **_placement(shape)})
 
 
+@tool
 def overview() -> Json:
     variables = {
         name: {"type": type(value).__name__, "volume": geometry.rounded(geometry.volume(value))}
         for name, value in visible().items()
         if isinstance(value, Shape)
     }
-    return {**describe(), "variables": variables}
+    return {**_each(geometry.describe), "variables": variables}
 
 
+@tool
 def pack() -> str:
     """The geometry alone, as text that another process can `unpack`."""
-    current = next((name for name, s in MODEL.objects.items() if s is MODEL.current), None)
+    current = MODEL.name_of(MODEL.current)
     packed = {
         "objects": {name: _pack(shape) for name, shape in MODEL.objects.items()},
         "current": current or (None if MODEL.current is None else _pack(MODEL.current)),
@@ -129,7 +167,10 @@ def unpack(text: str) -> None:
     objects = {name: _unpack(shape) for name, shape in packed["objects"].items()}
     current = packed["current"]
     MODEL.current = objects[current] if isinstance(current, str) else current and _unpack(current)
-    MODEL.objects = objects
+    # The variables stay as they are, so the objects must not follow them.
+    MODEL.objects, MODEL.origins = objects, {name: Origin() for name in objects}
+    for name, origin in MODEL.origins.items():
+        origin.remember(name)
 
 
 def serialize(shape: Shape) -> bytes:
@@ -139,6 +180,13 @@ def serialize(shape: Shape) -> bytes:
         version = BinTools_FormatVersion.BinTools_FormatVersion_CURRENT
         BinTools.Write_s(shape.wrapped, stream, False, False, version)
     return stream.getvalue()
+
+
+def _each(entry: Callable[[Shape], Json]) -> Json:
+    return {
+        "current_shape": None if MODEL.current is None else entry(MODEL.current),
+        "objects": {name: entry(shape) for name, shape in MODEL.all_named().items()},
+    }
 
 
 def _placement(shape: Shape) -> Json:

@@ -5,10 +5,12 @@ from typing import Any
 from IPython.core.completer import provisionalcompleter, rectify_completions
 from IPython.core.getipython import get_ipython
 from IPython.utils.tokenutil import token_at_cursor
+from takeback_kernel.toolsets import command
 
-from .link import Message
+Message = dict[str, Any]
 
 
+@command
 def complete(code: str, cursor: int | None) -> Message:
     cursor = _within(code, cursor)
     completer = _shell().Completer
@@ -28,7 +30,8 @@ def complete(code: str, cursor: int | None) -> Message:
     }
 
 
-def inspect(code: str, cursor: int | None, detail: int = 0) -> Message:
+@command
+def inspect(code: str, cursor: int | None, detail: int) -> Message:
     try:
         data = _shell().object_inspect_mime(token_at_cursor(code, _within(code, cursor)), detail)
     except KeyError:
@@ -36,10 +39,7 @@ def inspect(code: str, cursor: int | None, detail: int = 0) -> Message:
     return {"found": True, "data": {"text/plain": data["text/plain"]}, "metadata": {}}
 
 
-def inspect_source(code: str, cursor: int | None) -> Message:
-    return inspect(code, cursor, detail=1)
-
-
+@command
 def is_complete(code: str) -> Message:
     status, indent = _shell().input_transformer_manager.check_complete(code)
     if status == "incomplete":
@@ -47,6 +47,7 @@ def is_complete(code: str) -> Message:
     return {"status": status}
 
 
+@command
 def evaluate(expressions: dict[str, str]) -> Message:
     return dict(_shell().user_expressions(expressions))
 

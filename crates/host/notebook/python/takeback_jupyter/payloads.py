@@ -7,7 +7,7 @@ from typing import Any
 
 from IPython.core.getipython import get_ipython
 
-from .link import Message
+from . import Message
 
 _shell: Any = get_ipython()
 

@@ -1,4 +1,4 @@
-"""Reads and runs library parts. The server sends their text, since the folder is on the host."""
+"""Reads and runs library parts. The server sends their files, since the folder is on the host."""
 
 import ast
 import json
@@ -7,7 +7,7 @@ import math
 import traceback
 from typing import Any
 
-from . import CadError, check, geometry, model, script
+from . import CadError, check, geometry, model, script, tool
 from .geometry import Json
 
 _TYPES: dict[str, tuple[type, ...]] = {
@@ -18,20 +18,23 @@ _TYPES: dict[str, tuple[type, ...]] = {
 }
 
 
+@tool
 def describe(sources: dict[str, str]) -> list[Json]:
     """What each part says of itself, or why it cannot be read. Runs none of them."""
     entries = []
     for name, source in sources.items():
         entry = {"name": name, "category": name.rpartition("/")[0]}
         try:
-            entries.append({**entry, **_read_info(name, source)})
+            entries.append({**entry, **_read_info(name, check.decode(f"Part '{name}'", source))})
         except CadError as error:
             blank: Json = {"description": "", "tags": [], "parameters": {}}
             entries.append({**entry, **blank, "error": str(error)})
     return entries
 
 
+@tool
 def load(name: str, source: str, values: Json, allow_all: bool) -> str:
+    source = check.decode(f"Part '{name}'", source)
     arguments = _arguments(name, _read_info(name, source)["parameters"], values)
     filename = f"{name}.py"
     tree = check.parse(source, filename)

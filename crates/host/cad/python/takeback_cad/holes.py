@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from build123d import Axis, Edge, Face, GeomType, Shape, Vector
 from OCP.BRepAdaptor import BRepAdaptor_Surface
 
-from . import geometry
+from . import geometry, tool
 from .geometry import Json, rounded
 from .model import MODEL
 
@@ -26,6 +26,7 @@ class _Bore:
     faces: list[Face]
 
 
+@tool
 def find_holes(name: str) -> Json:
     holes = [
         hole

@@ -1,8 +1,20 @@
 //! What the toolset needs in the sandbox, and what to do when that is missing.
 
+use include_dir::{Dir, include_dir};
+
 /// build123d brings OCP in its build without VTK, which needs the fewest system libraries.
-pub(crate) const PACKAGES: [&str; 2] = ["build123d>=0.12,<0.15", "bd_warehouse>=0.4"];
-pub(crate) const PRELOAD: &str = "takeback_kernel.cad.start";
+pub const PACKAGES: [&str; 2] = ["build123d>=0.12,<0.15", "bd_warehouse>=0.4"];
+pub const PRELOAD: &str = "takeback_cad.start";
+pub(crate) const PYTHON_PACKAGE: &str = "takeback_cad";
+
+static SOURCES: Dir = include_dir!("$CARGO_MANIFEST_DIR/python/takeback_cad");
+
+/// The path and the source of each of the toolset's Python modules.
+pub fn modules() -> impl Iterator<Item = (String, String)> {
+    SOURCES.files().filter_map(|file| {
+        Some((format!("{PYTHON_PACKAGE}/{}", file.path().display()), file.contents_utf8()?.into()))
+    })
+}
 
 /// Why the CAD tools cannot work, and the fix, if their preload is among those that failed.
 pub(crate) fn trouble(failed_preloads: &[String]) -> Option<String> {

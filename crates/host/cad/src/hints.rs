@@ -1,13 +1,13 @@
 //! Advice for the mistakes that agents make most with build123d.
 
-pub(super) const WORKFLOW: &str = include_str!("workflow.md");
-pub(super) const QUICK_REFERENCE: &str = include_str!("quick_reference.md");
+pub const WORKFLOW: &str = include_str!("workflow.md");
+pub const QUICK_REFERENCE: &str = include_str!("quick_reference.md");
 
-pub(super) const NO_MATCH: &str = "No known mistake matches. last_error shows the failing line and \
+pub const NO_MATCH: &str = "No known mistake matches. last_error shows the failing line and \
     its variables, and the resource build123d://quickref has working examples.";
 
 /// The advice that fits an error's text, the most specific first.
-pub(super) fn matching(error_text: &str) -> Vec<&'static str> {
+pub fn matching(error_text: &str) -> Vec<&'static str> {
     let text = error_text.to_lowercase();
     let found = |sign: &&str| sign.split('+').all(|words| text.contains(words));
     HINTS.iter().filter(|(signs, _)| signs.iter().any(found)).map(|&(_, hint)| hint).collect()
