@@ -10,7 +10,7 @@ pub(crate) fn seeds() -> Vec<Vec<u8>> {
     let output = json!({"kind": "display", "data": {"image/png": "AA=="}, "metadata": {}});
     let events = [
         json!({"Output": output}),
-        json!({"Refused": {"reason": "Limit", "message": "full"}}),
+        json!({"Refused": {"TooManyBranches": {"limit": 1}}}),
         json!(Event::Answer(Outcome::default())),
     ];
     events.iter().map(|event| frame(event.to_string().as_bytes(), b"blob")).collect()
@@ -21,7 +21,7 @@ pub(crate) fn read(bytes: &[u8]) -> bool {
         // A sandbox that falls silent, so that the link stays up while its streams are read.
         let (silence, still_there) = tokio::io::duplex(1);
         let input = Cursor::new(bytes.to_vec()).chain(silence);
-        let (link, mut streams) = Link::start(input, tokio::io::sink(), Side::Server);
+        let (link, mut streams) = Link::start(input, tokio::io::sink(), Side::Host);
         tokio::task::yield_now().await;
         let mut readers = Vec::new();
         while let Ok(stream) = streams.try_recv() {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use takeback_notebook::kernel;
@@ -84,6 +85,8 @@ impl App {
             network: (kind != SandboxKind::None).then(|| network_rules(&options)),
             modules: toolbox.modules.iter().cloned().chain(kernel::python_modules()).collect(),
             preload: [&toolbox.preload[..], &options.preload].concat(),
+            preload_timeout: Duration::from_secs(options.preload_timeout),
+            heartbeat_timeout: Duration::from_secs(options.heartbeat_timeout),
             snapshots: !options.no_snapshots,
             limits: Limits {
                 memory_bytes,

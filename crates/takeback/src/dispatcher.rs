@@ -95,7 +95,8 @@ impl Dispatcher {
         let run = async {
             let (call, work) = prepared?;
             let _turn = if tool.takes_turns() { Some(call.session.turn().await) } else { None };
-            work.await
+            let reply = work.await.unwrap_or_else(|error| tool.reply_to_error(&error));
+            anyhow::Ok(reply.with_notes(&call.session.take_urgent_notes()))
         };
         let reply = run.await.unwrap_or_else(|error| tool.reply_to_error(&error));
         timer.outcome = if reply.is_error() { Outcome::Error } else { Outcome::Ok };

@@ -10,8 +10,8 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use takeback_sandbox::network::Mode;
 use takeback_sandbox::{Docker, PackageIndex};
-use takeback_session::{DEFAULT_SESSION, Session};
-use takeback_wire::{Call, Cause, Cell, Place, Started};
+use takeback_session::{Cause, DEFAULT_SESSION, Session, Started};
+use takeback_wire::{Call, Cell, Place};
 
 use crate::app::{App, Surroundings};
 use crate::options::{Options, SandboxKind};
@@ -82,7 +82,7 @@ fn sandbox(app: &App) -> Finding {
 }
 
 async fn python(session: &Session, started: &Started) -> anyhow::Result<Finding> {
-    ensure!(started.failed_preloads.is_empty(), "{}", started.failed_preloads.join("\n"));
+    ensure!(started.failed_preloads.is_empty(), "{}", started.preload_errors().join("\n"));
     let name = format!("CPython {}", started.python_version);
     Ok(match ask::<Option<String>>(session, "uncompiled_packages", json!({})).await? {
         None => Finding::Works(name),

@@ -2,8 +2,8 @@
 //! that the policy sees it. One that reaches Python is only a usage error.
 
 use serde_json::{Value, json};
-use takeback_session::{Result, Session};
-use takeback_wire::{Point, Refusal, list};
+use takeback_session::{Refusal, Result, Session};
+use takeback_wire::{Point, list};
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Magic {

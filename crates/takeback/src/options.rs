@@ -41,6 +41,12 @@ pub(crate) struct Options {
     /// Import a module into the clean start, so that it is there at once after a reset.
     #[arg(long, value_name = "MODULE", help_heading = "Python", value_parser = module_name)]
     pub preload: Vec<String>,
+    /// How long Python may take to start and import the modules of --preload.
+    #[arg(long, value_name = "SECONDS", default_value_t = 120, help_heading = "Python", value_parser = clap::value_parser!(u64).range(1..))]
+    pub preload_timeout: u64,
+    /// End a sandbox that leaves a heartbeat unanswered for this long.
+    #[arg(long, value_name = "SECONDS", default_value_t = 120, help_heading = "Limits", value_parser = clap::value_parser!(u64).range(1..))]
+    pub heartbeat_timeout: u64,
     /// Take no snapshots. A crash then loses all variables, and there is no undo.
     #[arg(long, help_heading = "Python")]
     pub no_snapshots: bool,

@@ -1,17 +1,37 @@
-//! What the server and the supervisor say to each other.
+//! Every message that crosses between the host and the guest.
 //!
-//! One byte stream carries many [`Channel`]s. The server opens one per [`Request`], and reads
-//! [`Event`]s from it until the answer. Dropping the channel cancels the request. The supervisor
-//! opens one for each network connection that a cell makes.
+//! One byte stream carries many [`Channel`]s. The host opens one for a [`Request`], and reads
+//! [`Event`]s from it until the answer. Work in a branch is a job, which has a log of events that
+//! any number of channels can watch. Each stream that the guest opens starts with a [`Header`].
+//!
+//! The only prose here is that of the user's own exceptions and of the operating system's errors.
 
 mod channel;
+pub mod clock;
+mod failure;
+mod format;
+mod header;
 mod link;
+mod note;
 mod outcome;
+mod output;
+mod refusal;
 mod request;
+mod state;
 pub mod stdio;
 
 pub use channel::{Channel, MAX_BLOB_BYTES, MAX_JSON_BYTES, Receiver, Sender};
 pub use channel::{encode, lengths};
+pub use failure::*;
+pub use format::{list, size};
+pub use header::*;
 pub use link::{Link, MAX_STREAMS, Side, Stream};
+pub use note::*;
 pub use outcome::*;
+pub use output::*;
+pub use refusal::*;
 pub use request::*;
+pub use state::*;
+
+/// Raise it with any change to a message. Version 0 had no [`Hello`].
+pub const VERSION: u32 = 1;

@@ -15,8 +15,8 @@ pub const MAX_STREAMS: usize = 250;
 
 #[derive(Clone, Copy)]
 pub enum Side {
-    Server,
-    Supervisor,
+    Host,
+    Guest,
 }
 
 /// Opens streams. The link ends when its byte stream does, or when every clone is dropped.
@@ -36,8 +36,8 @@ impl Link {
         config.set_max_num_streams(streams).set_split_send_size(128 << 10);
         config.set_max_connection_receive_window(Some(streams * yamux::DEFAULT_CREDIT as usize));
         let mode = match side {
-            Side::Server => yamux::Mode::Client,
-            Side::Supervisor => yamux::Mode::Server,
+            Side::Host => yamux::Mode::Client,
+            Side::Guest => yamux::Mode::Server,
         };
         let transport = tokio::io::join(BufReader::new(reader), BufWriter::new(writer)).compat();
         let mut connection = yamux::Connection::new(transport, config, mode);

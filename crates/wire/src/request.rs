@@ -1,4 +1,4 @@
-//! What the server asks for. Each variant names the type of its answer.
+//! What the host asks for. Each variant names the type of its answer.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -10,16 +10,36 @@ use serde_json::Value;
 /// The session that a sandbox starts with. Branches count up from it.
 pub const TRUNK: u32 = 0;
 
+/// Names a job. The host picks it, so that it can start and watch a job in one write.
+pub type JobId = u64;
+
+/// The requests about a job may follow one another on a channel, and only `Watch` is answered.
+/// The guest closes that channel once it has acted on all of them.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
+    /// Comes first. The answer is the guest's [`Hello`], bare.
+    Hello(Hello),
+    /// Answer: `()`, for as long as the guest's main loop runs.
+    Heartbeat,
     /// Answer: [`Started`](super::Started). Asking again gives the first answer again.
-    Start(Box<Settings>),
-    /// Runs after the branch's earlier operations.
-    Branch { branch: u32, operation: Operation },
+    Boot(Box<Settings>),
+    /// Queues a job, which belongs to its branch and outlives this channel. It is cancelled if
+    /// the whole link ends, since its host has then gone.
+    Start { job: JobId, branch: u32, operation: Operation },
+    /// Sends the job's [`Event`](super::Event)s up to its answer, but for the first `cursor`.
+    Watch { job: JobId, cursor: u64 },
+    /// Stops a cell as Jupyter's button does: its effects stay, if it stops within a second.
+    Interrupt { job: JobId },
+    /// Replaces a cell's timeout with one that counts from now.
+    SetDeadline { job: JobId, timeout: Option<Duration> },
+    /// Says that nobody will read the answer. A cell is taken back, and a note tells the next job.
+    Cancel { job: JobId },
     /// Ends a branch at once, even in the middle of a cell. Answer: `()`.
     Close { branch: u32 },
-    /// Answer: the numbers of the open branches.
+    /// Answer: a [`BranchInfo`](super::BranchInfo) for each open branch.
     Branches,
+    /// Answer: the [`Node`](super::Node)s of the tree of states, oldest first.
+    Tree,
     /// Followed by [`Chunk`]s. Answer: the size.
     Upload { path: String },
     /// A [`FileInfo`](super::FileInfo) answer, followed by [`Chunk`]s.
@@ -28,6 +48,12 @@ pub enum Request {
     Remove { path: String },
     /// Has restores leave a file alone from now on. Answer: `()`.
     Exempt { path: String },
+}
+
+/// The one message that must keep its shape in every version.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Hello {
+    pub version: u32,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -40,7 +66,11 @@ pub struct Settings {
     /// The toolsets' own Python: the source of each module, by a path such as `takeback_cad/model.py`.
     pub modules: BTreeMap<String, String>,
     pub preload: Vec<String>,
+    /// How long Python may take to start and import `preload`.
+    pub preload_timeout: Duration,
     pub snapshots: bool,
+    /// Whether the host's log takes lines of the level `debug`.
+    pub debug: bool,
     pub limits: Limits,
 }
 
@@ -53,6 +83,8 @@ pub struct Limits {
     pub file_history_bytes: u64,
 }
 
+/// What a job does. A branch does its jobs in order, but those that need no live kernel do not
+/// wait for a running cell: they see the state before it.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Operation {
     /// Answer: [`Outcome`](super::Outcome).
@@ -76,7 +108,7 @@ pub enum Operation {
     Fork(Point),
     /// Answer: [`History`](super::History).
     History { measure_memory: bool },
-    /// Answer: the JSON of the `last_error` tool.
+    /// Answer: [`LastError`](super::LastError).
     LastError { evaluate: String, timeout: Duration },
 }
 
@@ -90,15 +122,30 @@ pub enum Point {
     Mark(String),
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Cell {
     pub code: String,
     pub timeout: Option<Duration>,
     pub on_error: OnError,
     /// Computes every MIME type, and sends each [`Output`](super::Output) as it comes.
     pub rich: bool,
-    /// As in Jupyter: shows no result and takes no number.
+    /// As in Jupyter: shows no result, and turns `store_history` off.
     pub silent: bool,
+    /// If false, the cell is no step and takes no number. Its effects join the present state.
+    pub store_history: bool,
+}
+
+impl Default for Cell {
+    fn default() -> Self {
+        Self {
+            code: String::new(),
+            timeout: None,
+            on_error: OnError::Keep,
+            rich: false,
+            silent: false,
+            store_history: true,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -133,10 +180,6 @@ pub enum Place {
     /// In a throw-away copy that cannot write files, send signals or use the network.
     Look(Point),
 }
-
-/// Sent on a request's channel while it runs: stops the cell as Jupyter's button does.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Interrupt;
 
 /// Part of a file, which is the message's blob.
 #[derive(Debug, Serialize, Deserialize)]

@@ -11,6 +11,7 @@ use rustix::net::{
     AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
 use takeback_snapshot::protocol::Wake;
+use takeback_wire::{SnapshotError, clock};
 use tokio::net::UnixDatagram;
 use tokio::sync::{Mutex, OnceCell};
 
@@ -24,7 +25,7 @@ const MAX_SNAPSHOTS: usize = 512;
 pub(super) struct Frozen {
     /// Tokio has no type for `SOCK_SEQPACKET`, and this one reads it alike.
     channel: UnixDatagram,
-    ready: OnceCell<Result<Ready, String>>,
+    ready: OnceCell<Result<Ready, SnapshotError>>,
     processes: Rc<Processes>,
     waking: Mutex<()>,
     pins: Cell<u32>,
@@ -90,16 +91,16 @@ impl Freezer {
 
 impl Frozen {
     /// Waits until the snapshot has been taken, or has failed.
-    pub(super) async fn ready(&self) -> Result<&Ready, &str> {
+    pub(super) async fn ready(&self) -> Result<&Ready, SnapshotError> {
         let ready = self.ready.get_or_init(|| async {
-            let message = tokio::time::timeout(FREEZE_DEADLINE, self.receive()).await;
+            let message = clock::timeout(FREEZE_DEADLINE, self.receive()).await;
             let ready = parse_ready(&message.ok().and_then(Result::ok).unwrap_or_default())?;
             self.processes.track_frozen(ready.pid);
             Ok(ready)
         });
         match ready.await {
-            Ok(_) if self.pid().is_none() => Err("its process has ended"),
-            ready => ready.as_ref().map_err(String::as_str),
+            Ok(_) if self.pid().is_none() => Err(SnapshotError::Gone),
+            ready => ready.as_ref().map_err(Clone::clone),
         }
     }
 
@@ -123,6 +124,10 @@ impl Frozen {
         !self.ready.initialized() || self.pid().is_some()
     }
 
+    pub(super) fn is_released(&self) -> bool {
+        self.is_released.get()
+    }
+
     pub(super) fn is_automatic(&self) -> bool {
         self.pins.get() == 0
     }
@@ -143,19 +148,19 @@ impl Frozen {
         &self,
         purpose: Wake,
         plumbing: [BorrowedFd<'_>; 2],
-    ) -> io::Result<i32> {
-        self.ready().await.map_err(io::Error::other)?;
+    ) -> Result<i32, SnapshotError> {
+        self.ready().await?;
         let _turn = self.waking.lock().await;
         send_with(self.channel.as_fd(), &[purpose as u8], &plumbing)?;
-        let Ok(answer) = tokio::time::timeout(FREEZE_DEADLINE, self.receive()).await else {
+        let Ok(answer) = clock::timeout(FREEZE_DEADLINE, self.receive()).await else {
             // A late answer would be taken for the next one.
             self.release();
-            return Err(io::ErrorKind::TimedOut.into());
+            return Err(SnapshotError::CloneDidNotAnswer);
         };
         match answer?.first_chunk().map(|pid| i32::from_ne_bytes(*pid)) {
             Some(pid @ 2..) => Ok(pid),
-            Some(error) => Err(io::Error::from_raw_os_error(error.saturating_neg())),
-            None => Err(io::Error::other("its process has ended")),
+            Some(error) => Err(io::Error::from_raw_os_error(error.saturating_neg()).into()),
+            None => Err(SnapshotError::Gone),
         }
     }
 
@@ -186,7 +191,7 @@ pub(super) fn send_with(
     Ok(rustix::net::sendmsg(socket, &[IoSlice::new(bytes)], &mut rights, SendFlags::NOSIGNAL)?)
 }
 
-fn parse_ready(message: &[u8]) -> Result<Ready, String> {
+fn parse_ready(message: &[u8]) -> Result<Ready, SnapshotError> {
     use rustix::io::Errno;
     match message.split_first_chunk().map(|(pid, rest)| (i32::from_ne_bytes(*pid), rest)) {
         Some((pid @ 2.., [claims, path @ ..])) => {
@@ -195,12 +200,10 @@ fn parse_ready(message: &[u8]) -> Result<Ready, String> {
             Ok(Ready { pid, claims_anything: *claims != 0, write_locked })
         }
         Some((error @ -4095..0, _)) => Err(match Errno::from_raw_os_error(-error) {
-            Errno::TIMEDOUT => "a thread would not pause".to_owned(),
-            Errno::NOSYS => {
-                "their library needs glibc on x86-64, and leave to run code from memory".to_owned()
-            }
-            other => other.to_string(),
+            Errno::TIMEDOUT => SnapshotError::ThreadWouldNotPause,
+            Errno::NOSYS => SnapshotError::Unsupported,
+            other => SnapshotError::Os(other.to_string()),
         }),
-        _ => Err("Python did not take it".to_owned()),
+        _ => Err(SnapshotError::NotTaken),
     }
 }

@@ -1,43 +1,38 @@
-//! Carries the cells' connections to the proxy, which runs in the server.
+//! Carries the cells' connections to the proxy, which runs on the host.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::net::TcpListener;
+use procfs::process::{FDTarget, Process};
+use takeback_wire::{MAX_STREAMS, Settings, StreamKind};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
-use tokio::task::spawn_local;
+use tokio::task::{spawn_blocking, spawn_local};
 
-use takeback_wire::{Link, MAX_STREAMS, Settings};
+use crate::processes::Processes;
+use crate::uplink::Uplink;
 
-pub(super) struct Uplink {
-    /// The servers that are connected. The one that made the latest request carries the traffic.
-    links: RefCell<Vec<Link>>,
-    given: RefCell<Option<std::net::TcpListener>>,
+const BUFFER_BYTES: usize = 64 << 10;
+
+#[derive(Clone)]
+pub(crate) struct Relay {
+    pub uplink: Rc<Uplink>,
+    pub processes: Rc<Processes>,
 }
 
-impl Uplink {
-    pub(super) fn new(given: Option<std::net::TcpListener>) -> Self {
-        Self { links: RefCell::default(), given: given.into() }
-    }
-
-    pub(super) fn prefer(&self, link: &Link) {
-        let mut links = self.links.borrow_mut();
-        links.retain(|other| !other.is_closed() && !other.is(link));
-        links.push(link.clone());
-    }
-
+impl Relay {
     /// Starts listening, and returns the variables that point programs here.
-    pub(super) async fn listen(
-        self: &Rc<Self>,
+    pub(crate) async fn listen(
+        self,
+        given: Option<std::net::TcpListener>,
         settings: &Settings,
     ) -> io::Result<BTreeMap<String, String>> {
-        let listener = match self.given.take() {
+        let listener = match given {
             Some(given) => {
                 given.set_nonblocking(true).and_then(|()| TcpListener::from_std(given))?
             }
@@ -45,7 +40,7 @@ impl Uplink {
         };
         let url = format!("http://{}", listener.local_addr()?);
         let plain_tcp = redirect(settings, listener.local_addr()?.port());
-        spawn_local(self.clone().accept(listener));
+        spawn_local(self.accept(listener));
         let local = "localhost,127.0.0.1,::1";
         let variables = [("http_proxy", &url[..]), ("https_proxy", &url), ("no_proxy", local)];
         let both_cases = |(name, value): (&str, &str)| {
@@ -60,36 +55,46 @@ impl Uplink {
             .collect())
     }
 
-    async fn accept(self: Rc<Self>, listener: TcpListener) {
+    async fn accept(self, listener: TcpListener) {
         let places = Arc::new(Semaphore::new(MAX_STREAMS));
         while let Ok(place) = places.clone().acquire_owned().await {
-            let Ok((mut connection, _)) = listener.accept().await else {
+            let Ok((connection, peer)) = listener.accept().await else {
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             };
-            let Some(link) = self.newest() else { continue };
+            let relay = self.clone();
             spawn_local(async move {
-                let _ = connection.set_nodelay(true);
-                if let Ok(mut stream) = link.open().await {
-                    let size = 64 << 10;
-                    let _ = tokio::io::copy_bidirectional_with_sizes(
-                        &mut connection,
-                        &mut stream,
-                        size,
-                        size,
-                    )
-                    .await;
-                }
+                let _ = relay.carry(connection, peer).await;
                 drop(place);
             });
         }
     }
 
-    fn newest(&self) -> Option<Link> {
-        let mut links = self.links.borrow_mut();
-        links.retain(|link| !link.is_closed());
-        links.last().cloned()
+    async fn carry(&self, mut connection: TcpStream, peer: SocketAddr) -> io::Result<()> {
+        connection.set_nodelay(true)?;
+        let mut kernel = None;
+        if self.uplink.has_several_routes() {
+            let running = self.processes.running().into_iter();
+            let owners = running.filter_map(|each| Some((each.pid, each.kernel?))).collect();
+            kernel = spawn_blocking(move || kernel_at(peer, owners)).await?;
+        }
+        let mut stream = self.uplink.open(self.uplink.header(StreamKind::Network, kernel)).await?;
+        let size = BUFFER_BYTES;
+        tokio::io::copy_bidirectional_with_sizes(&mut connection, &mut stream, size, size).await?;
+        Ok(())
     }
+}
+
+/// The kernel whose process has a socket at this address. `owners` pairs each pid with its kernel.
+fn kernel_at(address: SocketAddr, owners: Vec<(i32, i32)>) -> Option<i32> {
+    let sockets = procfs::net::tcp().ok()?;
+    let inode = sockets.iter().find(|socket| socket.local_address == address)?.inode;
+    let holds_it = |pid| {
+        let descriptors = Process::new(pid).and_then(|process| process.fd());
+        let mut targets = descriptors.into_iter().flatten().flatten().map(|each| each.target);
+        targets.any(|target| matches!(target, FDTarget::Socket(other) if other == inode))
+    };
+    owners.into_iter().find(|(pid, _)| holds_it(*pid)).map(|(_, kernel)| kernel)
 }
 
 /// Installs the library that sends plain TCP to the proxy, and returns the variables that load it.

@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, WaitOptions, WaitStatus};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-use takeback_wire::Cause;
+use takeback_wire::Limit;
 
 #[derive(Default)]
 pub(super) struct Processes {
@@ -25,7 +25,7 @@ pub(super) struct Tracked {
     pub pid: i32,
     status: watch::Sender<Option<WaitStatus>>,
     /// Set if the watchdog ended it.
-    pub verdict: Cell<Option<Cause>>,
+    pub verdict: Cell<Option<Limit>>,
 }
 
 /// A running process, which is to say any but a snapshot.

@@ -1,172 +1,217 @@
-//! What the branches of one sandbox share, and the way from a request to its branch.
+//! The branches of a sandbox, and the order in which each does its jobs.
 
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
+use takeback_wire::{
+    BranchInfo, Call, Cancellation, Event, Forked, JobId, Link, Note, Operation, Place, Point,
+    Refusal, Started, TRUNK,
+};
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::branch::{Branch, Pinned};
-use super::caller::Caller;
-use super::files::Files;
-use super::frozen::Freezer;
-use super::network::Uplink;
-use super::processes::Processes;
-use super::watchdog::Watchdog;
-use super::workspace::Workspace;
-use takeback_wire::{Event, Forked, Operation, Point, Reason, Refusal, Settings, Started, TRUNK};
+use crate::branch::{Branch, States, look};
+use crate::context::Context;
+use crate::job::{Job, Jobs};
 
 const MAX_BRANCHES: usize = 128;
 
-/// What a branch needs of its surroundings.
-pub(super) struct Host {
-    pub settings: Settings,
-    pub workspace: Rc<Workspace>,
-    pub files: Rc<Files>,
-    pub processes: Rc<Processes>,
-    pub freezer: Rc<Freezer>,
-    pub watchdog: Rc<Watchdog>,
-    /// Set if there are no snapshots, to the reason.
-    pub snapshots_off: OnceCell<String>,
-    pub clean_start: RefCell<Option<Pinned>>,
-    pub branches: Cell<usize>,
-    last_state: Cell<u64>,
-}
-
-impl Host {
-    pub(super) fn new_state_id(&self) -> u64 {
-        self.last_state.replace(self.last_state.get() + 1)
-    }
-}
-
-pub(super) struct Sandbox {
-    pub host: Rc<Host>,
+pub(crate) struct Sandbox {
+    pub context: Rc<Context>,
     pub started: Started,
-    branches: RefCell<BTreeMap<u32, Rc<Seat>>>,
+    pub jobs: Jobs,
+    branches: RefCell<BTreeMap<u32, Rc<Entry>>>,
     last_branch: Cell<u32>,
 }
 
-struct Seat {
+struct Entry {
+    /// Jobs take turns at the live kernel.
     branch: Mutex<Branch>,
+    /// The rest of the branch, which is never locked.
+    states: Rc<States>,
+    /// The branch and the job that forked it.
+    origin: Option<(u32, JobId)>,
     closed: CancellationToken,
 }
 
+/// An answer, and its blob.
+type Answer = Result<(Box<RawValue>, Vec<u8>), Refusal>;
+
 impl Sandbox {
-    pub(super) async fn start(
-        mut settings: Settings,
-        processes: Rc<Processes>,
-        uplink: &Rc<Uplink>,
-    ) -> Result<Rc<Self>, Refusal> {
-        let failed = |what: &str, error| Refusal::other(format!("Cannot {what}: {error}"));
-        if settings.proxy {
-            let variables =
-                uplink.listen(&settings).await.map_err(|error| failed("start the proxy", error))?;
-            settings.environment.extend(variables);
-        }
-        let workspace = Workspace::new(&settings.workspace)
-            .map_err(|error| failed("open the workspace", error))?;
-        let freezer = Rc::new(Freezer::new(processes.clone()));
-        let host = Rc::new(Host {
-            files: Files::start(&settings, processes.clone()),
-            watchdog: Watchdog::start(settings.limits, processes.clone(), freezer.clone()),
-            settings,
-            workspace: Rc::new(workspace),
-            processes,
-            freezer,
-            snapshots_off: OnceCell::new(),
-            clean_start: RefCell::default(),
-            branches: Cell::new(0),
-            last_state: Cell::new(0),
-        });
-        let (trunk, started) = Branch::trunk(host.clone()).await?;
-        let sandbox =
-            Self { host, started, branches: RefCell::default(), last_branch: Cell::new(TRUNK) };
-        sandbox.seat(TRUNK, trunk);
+    pub(crate) async fn start(context: Rc<Context>) -> Result<Rc<Self>, Refusal> {
+        let (trunk, started) = Branch::trunk(context.clone()).await?;
+        let (jobs, branches) = Default::default();
+        let sandbox = Self { context, started, jobs, branches, last_branch: Cell::new(TRUNK) };
+        sandbox.add(TRUNK, trunk, None);
         Ok(Rc::new(sandbox))
     }
 
-    pub(super) fn branch_numbers(&self) -> Vec<u32> {
-        self.branches.borrow().keys().copied().collect()
+    pub(crate) async fn run(self: Rc<Self>, job: Rc<Job>, operation: Operation) {
+        let answer = match self.entry(job.branch) {
+            Some(entry) => {
+                let work = self.carry_out(&entry, &job, operation);
+                entry.closed.run_until_cancelled(work).await.unwrap_or(Err(Refusal::BranchClosed))
+            }
+            None => Err(Refusal::UnknownBranch),
+        };
+        job.log.finish(answer);
+        if job.cancelled.is_cancelled() {
+            self.cancel(&job);
+        }
     }
 
-    pub(super) fn close(&self, number: u32) -> Result<(), Refusal> {
-        let seat = self.branches.borrow_mut().remove(&number).ok_or_else(unknown_branch)?;
-        seat.closed.cancel();
+    /// A job that has ended leaves word of what it did. One that has not does so when it ends.
+    pub(crate) fn cancel(&self, job: &Job) {
+        job.cancelled.cancel();
+        if !job.log.is_complete() {
+            return;
+        }
+        if let Some(entry) = self.entry(job.branch) {
+            job.if_unread.take().into_iter().for_each(|note| entry.states.note(note));
+        }
+        // Nobody has learnt its handle.
+        self.branches.borrow_mut().retain(|_, entry| entry.origin != Some((job.branch, job.id)));
+    }
+
+    pub(crate) fn cancel_jobs_of(&self, link: &Link) {
+        let is_open = |job: &Job| !job.log.is_answered() && !job.cancelled.is_cancelled();
+        while let Some(job) = self.jobs.find(|job| job.link.is(link) && is_open(job)) {
+            self.cancel(&job);
+        }
+    }
+
+    pub(crate) fn branches(&self) -> Vec<BranchInfo> {
+        let info = |(&branch, entry): (&u32, &Rc<Entry>)| {
+            let job = self.jobs.find(|job| job.branch == branch && !job.log.is_complete());
+            let parent = entry.origin.map(|(parent, _)| parent);
+            BranchInfo { branch, parent, job: job.map(|job| job.id) }
+        };
+        self.branches.borrow().iter().map(info).collect()
+    }
+
+    pub(crate) fn close(&self, branch: u32) -> Result<(), Refusal> {
+        let entry = self.branches.borrow_mut().remove(&branch).ok_or(Refusal::UnknownBranch)?;
+        entry.closed.cancel();
+        self.context.uplink.remove_route(branch);
         Ok(())
     }
 
-    pub(super) async fn operate(&self, number: u32, operation: Operation, mut caller: Caller) {
-        let Some(seat) = self.branches.borrow().get(&number).cloned() else {
-            return caller.refuse(unknown_branch()).await;
+    async fn carry_out(&self, entry: &Entry, job: &Rc<Job>, operation: Operation) -> Answer {
+        let needs_kernel = match &operation {
+            Operation::Call(Call { place: Place::Copy(at) | Place::Look(at), .. }) => {
+                *at == Point::Present && !self.context.has_snapshots()
+            }
+            Operation::Execute(_) | Operation::Call(_) => true,
+            Operation::Undo { .. } | Operation::Restore { .. } => true,
+            _ => false,
         };
-        let answered = async {
-            let mut branch = seat.branch.lock().await;
-            if caller.has_left() {
-                return Err(Refusal::other("Cancelled."));
-            }
-            self.carry_out(&mut branch, operation, &mut caller).await
-        };
-        let result = seat.closed.run_until_cancelled(answered).await;
-        let closed = || Err(Refusal::other("The session was closed while this call ran."));
-        caller.answer_with_blob(result.unwrap_or_else(closed)).await;
-    }
-
-    async fn carry_out(
-        &self,
-        branch: &mut Branch,
-        operation: Operation,
-        caller: &mut Caller,
-    ) -> Result<(serde_json::Value, Vec<u8>), Refusal> {
-        use serde_json::json;
-        let answer = match operation {
-            Operation::Execute(cell) => {
-                if cell.rich {
-                    caller.tell(Event::Running { number: branch.next_cell_number() }).await;
-                }
-                json!(branch.execute(cell, caller).await?)
-            }
-            Operation::Call(call) => {
-                let (outcome, blob) = branch.call(call, caller).await?;
-                return Ok((json!(outcome), blob));
-            }
-            Operation::Undo { steps, files } => json!(branch.undo(steps, files).await?),
-            Operation::Restore { point, files } => json!(branch.restore(&point, files).await?),
-            Operation::Save { name } => json!(branch.save(name).await?),
-            Operation::Delete { name } => json!(branch.delete(&name)?),
-            Operation::Mark { key, cost } => json!(branch.mark(key, cost)),
-            Operation::Diff { old, new, hide_from, timeout } => {
-                branch.diff([&old, &new], &hide_from, timeout, caller).await?
-            }
-            Operation::Fork(point) => json!(self.fork(branch, &point).await?),
-            Operation::History { measure_memory } => json!(branch.history(measure_memory).await),
-            Operation::LastError { evaluate, timeout } => {
-                branch.last_error(&evaluate, timeout, caller).await?
-            }
-        };
-        Ok((answer, Vec::new()))
-    }
-
-    async fn fork(&self, parent: &mut Branch, point: &Point) -> Result<Forked, Refusal> {
-        if self.host.branches.get() >= MAX_BRANCHES {
-            let message = format!(
-                "This sandbox has {MAX_BRANCHES} sessions, which is the limit. End one with close_session."
-            );
-            return Err(Refusal::new(Reason::Limit, message));
+        if !needs_kernel && entry.states.is_running_a_cell() {
+            return self.use_states(&entry.states, job, operation).await;
         }
-        let (child, not_restored) = parent.fork(point).await?;
-        let branch = self.last_branch.get() + 1;
-        self.last_branch.set(branch);
-        self.seat(branch, child);
-        Ok(Forked { branch, not_restored })
+        let turn = job.cancelled.run_until_cancelled(entry.branch.lock()).await;
+        let mut branch = turn.ok_or(Refusal::Cancelled)?;
+        for note in entry.states.take_cancellations() {
+            job.log.push(&Event::Note(note.clone()));
+            job.if_unread.borrow_mut().push(note);
+        }
+        let restored = match operation {
+            Operation::Execute(cell) => return plain(&branch.execute(&cell, job).await?),
+            Operation::Call(call) if needs_kernel => {
+                let (outcome, blob) = branch.call(&call, job).await?;
+                return with_blob(&outcome, blob);
+            }
+            Operation::Undo { steps, files } => branch.undo(steps, files).await?,
+            Operation::Restore { point, files } => branch.restore(&point, files).await?,
+            operation => {
+                if reads_the_present(&operation) && self.context.has_snapshots() {
+                    branch.refresh().await?;
+                }
+                return self.use_states(&entry.states, job, operation).await;
+            }
+        };
+        let answer = plain(&restored);
+        if_unread(job, Cancellation::Restored(restored));
+        answer
     }
 
-    fn seat(&self, number: u32, branch: Branch) {
-        let seat = Seat { branch: Mutex::new(branch), closed: CancellationToken::new() };
-        self.branches.borrow_mut().insert(number, Rc::new(seat));
+    /// Does a job that needs no live kernel.
+    async fn use_states(&self, states: &States, job: &Job, operation: Operation) -> Answer {
+        match operation {
+            Operation::Call(call) => {
+                let (outcome, blob) = look::call(states, &call, job).await?;
+                with_blob(&outcome, blob)
+            }
+            Operation::Diff { old, new, hide_from, timeout } => {
+                plain(&look::diff(states, [&old, &new], &hide_from, timeout, job).await?)
+            }
+            Operation::LastError { evaluate, timeout } => {
+                plain(&look::last_error(states, &evaluate, timeout, job).await)
+            }
+            Operation::Save { name } => {
+                let saved = states.save(&name).await?;
+                if_unread(job, Cancellation::Saved(name));
+                plain(&saved)
+            }
+            Operation::Delete { name } => {
+                states.delete(&name)?;
+                if_unread(job, Cancellation::Deleted(name));
+                plain(&())
+            }
+            Operation::Mark { key, cost } => plain(&states.mark(key, cost)),
+            Operation::History { measure_memory } => plain(&states.history(measure_memory).await),
+            Operation::Fork(point) => plain(&self.fork(states, &point, job).await?),
+            Operation::Execute(_) | Operation::Undo { .. } | Operation::Restore { .. } => {
+                Err(Refusal::PythonNotRunning)
+            }
+        }
+    }
+
+    async fn fork(&self, parent: &States, point: &Point, job: &Job) -> Result<Forked, Refusal> {
+        if self.context.branches.get() >= MAX_BRANCHES {
+            return Err(Refusal::TooManyBranches { limit: MAX_BRANCHES });
+        }
+        let (child, losses) = Branch::fork(parent, point).await?;
+        self.last_branch.update(|last| last + 1);
+        let branch = self.last_branch.get();
+        self.add(branch, child, Some((job.branch, job.id)));
+        Ok(Forked { branch, losses })
+    }
+
+    fn add(&self, number: u32, branch: Branch, origin: Option<(u32, JobId)>) {
+        let (states, closed) = (branch.states.clone(), CancellationToken::new());
+        let entry = Entry { branch: Mutex::new(branch), states, origin, closed };
+        self.branches.borrow_mut().insert(number, Rc::new(entry));
+    }
+
+    fn entry(&self, branch: u32) -> Option<Rc<Entry>> {
+        self.branches.borrow().get(&branch).cloned()
     }
 }
 
-fn unknown_branch() -> Refusal {
-    Refusal::new(Reason::UnknownBranch, "The session has been closed.")
+/// Whether it wakes or keeps the present snapshot, which background work may have outdated.
+fn reads_the_present(operation: &Operation) -> bool {
+    match operation {
+        Operation::Save { .. } => true,
+        Operation::Fork(at)
+        | Operation::Call(Call { place: Place::Copy(at) | Place::Look(at), .. }) => {
+            *at == Point::Present
+        }
+        Operation::Diff { old, new, .. } => [old, new].contains(&&Point::Present),
+        _ => false,
+    }
+}
+
+fn if_unread(job: &Job, result: Cancellation) {
+    job.if_unread.borrow_mut().push(Note::Cancelled { result });
+}
+
+fn plain(answer: &impl Serialize) -> Answer {
+    with_blob(answer, Vec::new())
+}
+
+fn with_blob(answer: &impl Serialize, blob: Vec<u8>) -> Answer {
+    Ok((to_raw_value(answer).map_err(|_| Refusal::AnswerTooLarge)?, blob))
 }

@@ -4,25 +4,25 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
 
-use super::caller::Caller;
-use super::sandbox::Host;
+use super::context::Context;
 use super::workspace::{Replacement, Workspace};
-use takeback_wire::{CHUNK_BYTES, Channel, Chunk, Event, FileInfo, Refusal};
+use takeback_wire::{Access, CHUNK_BYTES, Channel, Chunk, Event, FileInfo, Refusal};
 
-pub(super) async fn upload(host: &Host, path: &str, mut channel: Channel) {
-    let result = match host.workspace.replace(path) {
-        Ok(replacement) => receive(host, path, replacement, &mut channel).await.map_err(|error| {
-            Refusal::other(format!("Cannot write {path}: {error}. It was left as it was."))
-        }),
+pub(super) async fn upload(context: &Context, path: &str, mut channel: Channel) {
+    let result = match context.workspace.replace(path) {
+        Ok(replacement) => receive(context, path, replacement, &mut channel)
+            .await
+            .map_err(|error| Refusal::io(Access::Write, path, &error)),
         Err(refusal) => Err(refusal),
     };
-    Caller::new(channel).answer(result).await;
+    channel.sender.answer(result).await;
 }
 
-pub(super) async fn remove(host: &Host, path: String, channel: Channel) {
-    let (name, workspace) = (host.workspace.relative(&path), Workspace::clone(&host.workspace));
-    let result = host.files.write_from_outside(name, move || workspace.remove(&path)).await;
-    Caller::new(channel).answer(result).await;
+pub(super) async fn remove(context: &Context, path: String, mut channel: Channel) {
+    let (name, workspace) =
+        (context.workspace.relative(&path), Workspace::clone(&context.workspace));
+    let result = context.files.write_from_outside(name, move || workspace.remove(&path)).await;
+    channel.sender.answer(result).await;
 }
 
 pub(super) async fn download(
@@ -34,16 +34,15 @@ pub(super) async fn download(
 ) {
     let file = match workspace.open(path) {
         Ok(file) => file,
-        Err(refusal) => return Caller::new(channel).refuse(refusal).await,
+        Err(refusal) => return channel.sender.answer(Err::<(), _>(refusal)).await,
     };
     if let Err(error) = send(&file, offset, length, &mut channel).await {
-        let _ =
-            channel.sender.send(&Chunk::Failed(format!("Cannot read {path}: {error}")), &[]).await;
+        let _ = channel.sender.send(&Chunk::Failed(error.to_string()), &[]).await;
     }
 }
 
 async fn receive(
-    host: &Host,
+    context: &Context,
     path: &str,
     mut replacement: Replacement,
     channel: &mut Channel,
@@ -56,8 +55,8 @@ async fn receive(
                 size += bytes.len() as u64;
             }
             (Chunk::End, _) => {
-                let name = host.workspace.relative(path);
-                return host
+                let name = context.workspace.relative(path);
+                return context
                     .files
                     .write_from_outside(name, || replacement.finish())
                     .await

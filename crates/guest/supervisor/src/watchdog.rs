@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep};
 use super::frozen::Freezer;
 use super::memory::{self, Holder, Remedy, Role};
 use super::processes::{Process, Processes};
-use takeback_wire::{Cause, Limits};
+use takeback_wire::{Limit, Limits};
 
 /// Faster than a few threads can fill memory.
 const BYTES_PER_SECOND: f64 = 8e9;
@@ -139,7 +139,7 @@ impl Watchdog {
                 else {
                     return true;
                 };
-                self.end_owner(culprit.kernel, Cause::OutOfMemory);
+                self.end_owner(culprit.kernel, Limit::Memory { bytes: self.limits.memory_bytes });
                 wait_until(|| memory::measure(pid, Role::Running).resident == 0).await;
             }
         }
@@ -151,11 +151,11 @@ impl Watchdog {
         let mut counts = HashMap::new();
         running.iter().for_each(|process| *counts.entry(process.kernel).or_insert(0) += 1);
         if let Some((kernel, _)) = counts.into_iter().max_by_key(|(_, count)| *count) {
-            self.end_owner(kernel, Cause::TooManyProcesses);
+            self.end_owner(kernel, Limit::Processes { count: self.limits.processes });
         }
     }
 
-    fn end_owner(&self, kernel: Option<i32>, verdict: Cause) {
+    fn end_owner(&self, kernel: Option<i32>, verdict: Limit) {
         match kernel.and_then(|pid| self.processes.kernel(pid)) {
             Some(kernel) => {
                 kernel.verdict.set(Some(verdict));

@@ -10,7 +10,7 @@ use rustix::fs::OFlags;
 use tempfile::NamedTempFile;
 
 use takeback_shared::paths::resolve;
-use takeback_wire::{Reason, Refusal};
+use takeback_wire::{Access, Refusal};
 
 /// Holds images and long output.
 const OUR_FOLDER: &str = ".takeback";
@@ -34,7 +34,7 @@ impl Workspace {
     }
 
     pub(super) fn open(&self, path: &str) -> Result<File, Refusal> {
-        let resolved = self.judge(path, "download")?;
+        let resolved = self.judge(path, Access::Read)?;
         if fs::metadata(&resolved).is_ok_and(|found| !found.is_file()) {
             return Err(not_a_file(path));
         }
@@ -42,12 +42,12 @@ impl Workspace {
         let flags = OFlags::NONBLOCK.bits() as i32;
         let opened = File::options().read(true).custom_flags(flags).open(resolved);
         let file = opened.map_err(|error| failed(path, &error))?;
-        self.confirm(&file, path, "download")?;
+        self.confirm(&file, path, Access::Read)?;
         Ok(file)
     }
 
     pub(super) fn replace(&self, path: &str) -> Result<Replacement, Refusal> {
-        let resolved = self.judge(path, "upload")?;
+        let resolved = self.judge(path, Access::Write)?;
         let old = fs::metadata(&resolved).ok();
         if path.ends_with('/') || old.as_ref().is_some_and(|old| !old.is_file()) {
             return Err(not_a_file(path));
@@ -55,10 +55,10 @@ impl Workspace {
         let (Some(parent), Some(name)) = (resolved.parent(), resolved.file_name()) else {
             return Err(not_a_file(path));
         };
-        let cannot = |error: io::Error| Refusal::other(format!("Cannot write {path}: {error}"));
+        let cannot = |error: io::Error| Refusal::io(Access::Write, path, &error);
         let folder =
             fs::create_dir_all(parent).and_then(|()| File::open(parent)).map_err(cannot)?;
-        self.confirm(&folder, path, "upload")?;
+        self.confirm(&folder, path, Access::Write)?;
         let through = through(&folder);
         let mode = old.map_or(0o644, |old| old.permissions().mode());
         let file = tempfile::Builder::new()
@@ -77,7 +77,7 @@ impl Workspace {
             return Err(not_a_file(path));
         };
         let folder = File::open(parent).map_err(|error| failed(path, &error))?;
-        self.confirm(&folder, path, "deletion")?;
+        self.confirm(&folder, path, Access::Delete)?;
         fs::remove_file(through(&folder).join(name)).map_err(|error| failed(path, &error))
     }
 
@@ -88,7 +88,8 @@ impl Workspace {
             fs::write(folder.join(".gitignore"), "*\n")?;
         }
         let opened = File::open(&folder)?;
-        self.confirm(&opened, OUR_FOLDER, "upload").map_err(io::Error::other)?;
+        self.confirm(&opened, OUR_FOLDER, Access::Write)
+            .map_err(|_| ErrorKind::PermissionDenied)?;
         let name = format!("{stem}-{:08x}.{extension}", uuid::Uuid::new_v4().as_fields().0);
         Ok((
             File::create_new(through(&opened).join(&name))?,
@@ -107,16 +108,16 @@ impl Workspace {
         self.root.join(Path::new(path).strip_prefix("/app").unwrap_or(Path::new(path)))
     }
 
-    fn judge(&self, path: &str, direction: &str) -> Result<PathBuf, Refusal> {
+    fn judge(&self, path: &str, access: Access) -> Result<PathBuf, Refusal> {
         let resolved = resolve(&self.join(path)).map_err(|error| failed(path, &error))?;
-        if resolved.starts_with(&self.root) { Ok(resolved) } else { Err(outside(path, direction)) }
+        if resolved.starts_with(&self.root) { Ok(resolved) } else { Err(outside(path, access)) }
     }
 
     /// A cell may have changed the path since it was judged, so look at what was really opened.
-    fn confirm(&self, opened: &File, path: &str, direction: &str) -> Result<(), Refusal> {
+    fn confirm(&self, opened: &File, path: &str, access: Access) -> Result<(), Refusal> {
         match fs::read_link(through(opened)) {
             Ok(real) if real.starts_with(&self.root) => Ok(()),
-            _ => Err(outside(path, direction)),
+            _ => Err(outside(path, access)),
         }
     }
 }
@@ -131,22 +132,19 @@ fn through(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
-fn outside(path: &str, direction: &str) -> Refusal {
-    let message = format!(
-        "Path '{path}' is not within allowed directories for {direction}. Give a path inside /app."
-    );
-    Refusal::new(Reason::OutsideWorkspace, message)
+fn outside(path: &str, access: Access) -> Refusal {
+    Refusal::OutsideWorkspace { path: path.to_owned(), access }
 }
 
 fn not_a_file(path: &str) -> Refusal {
-    Refusal::new(Reason::NotAFile, format!("Not a file: {path}"))
+    Refusal::NotAFile { path: path.to_owned() }
 }
 
 fn failed(path: &str, error: &io::Error) -> Refusal {
     match error.kind() {
         ErrorKind::NotFound | ErrorKind::NotADirectory => {
-            Refusal::new(Reason::FileNotFound, format!("File not found: {path}"))
+            Refusal::FileNotFound { path: path.to_owned() }
         }
-        _ => Refusal::other(format!("Cannot use {path}: {error}")),
+        _ => Refusal::io(Access::Read, path, error),
     }
 }

@@ -6,7 +6,8 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use takeback_wire::{Cause, Failure, Image, Outcome, Place};
+use takeback_session::{Cause, Failure, Outcome};
+use takeback_wire::{Image, Place};
 
 use crate::hints;
 use crate::model::{Answer, LOOK, Model};

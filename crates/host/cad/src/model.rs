@@ -6,8 +6,8 @@ use anyhow::{Context, bail};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use takeback_session::Session;
-use takeback_wire::{Call, Cause, OnError, Outcome, Place, Point};
+use takeback_session::{Cause, Outcome, Session};
+use takeback_wire::{Call, OnError, Place, Point};
 
 use crate::setup;
 

@@ -1,5 +1,7 @@
 //! What the toolset needs in the sandbox, and what to do when that is missing.
 
+use takeback_wire::FailedPreload;
+
 use include_dir::{Dir, include_dir};
 
 /// build123d brings OCP in its build without VTK, which needs the fewest system libraries.
@@ -17,9 +19,9 @@ pub fn modules() -> impl Iterator<Item = (String, String)> {
 }
 
 /// Why the CAD tools cannot work, and the fix, if their preload is among those that failed.
-pub(crate) fn trouble(failed_preloads: &[String]) -> Option<String> {
-    let failure = failed_preloads.iter().find(|failure| failure.contains(PRELOAD))?;
-    let reason = failure.split_once("': ").map_or(failure.as_str(), |(_, reason)| reason);
+pub(crate) fn trouble(failed_preloads: &[FailedPreload]) -> Option<String> {
+    let failure = failed_preloads.iter().find(|failure| failure.module == PRELOAD)?;
+    let reason = format!("{}: {}", failure.name, failure.message);
     let fix = match SYSTEM_LIBRARIES.iter().find(|[file, ..]| reason.contains(file)) {
         Some([_, debian, fedora]) => format!(
             "Install the system package {debian} (Debian, Ubuntu) or {fedora} (Fedora, RHEL) where \
@@ -48,11 +50,13 @@ const SYSTEM_LIBRARIES: [[&str; 3]; 10] = [
 mod tests {
     use super::*;
 
+    fn failed(module: &str, message: &str) -> FailedPreload {
+        FailedPreload { module: module.into(), name: "ImportError".into(), message: message.into() }
+    }
+
     #[test]
     fn a_missing_system_library_is_named_by_its_package() {
-        let failure = format!(
-            "Could not preload '{PRELOAD}': ImportError: libX11.so.6: cannot open shared object file"
-        );
+        let failure = failed(PRELOAD, "libX11.so.6: cannot open shared object file");
         let message = trouble(&[failure]).unwrap();
         assert!(message.starts_with("build123d cannot be imported: ImportError: libX11.so.6"));
         assert!(message.contains("libx11-6 (Debian, Ubuntu) or libX11 (Fedora, RHEL)"));
@@ -60,6 +64,6 @@ mod tests {
 
     #[test]
     fn other_preloads_are_not_our_trouble() {
-        assert_eq!(trouble(&["Could not preload 'cv2': ImportError: libGL.so.1".to_owned()]), None);
+        assert_eq!(trouble(&[failed("cv2", "libGL.so.1")]), None);
     }
 }

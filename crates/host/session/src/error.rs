@@ -1,6 +1,9 @@
+use std::io;
 use std::time::Duration;
 
-use takeback_wire::{Reason, Refusal};
+use takeback_wire::VERSION;
+
+use crate::wording::refusal::{Reason, Refusal};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -11,6 +14,10 @@ pub enum Error {
     Refused(#[from] Refusal),
     #[error("The sandbox did not start: {0}")]
     NotStarted(String),
+    #[error(
+        "The sandbox speaks version {guest} of takeback's wire protocol, and this server speaks version {VERSION}, so nothing was run. Use an image of the server's own release: `takeback build` makes one. If another release left this session running, use that release, or end the session with close_session."
+    )]
+    OtherVersion { guest: u32 },
     #[error(
         "The sandbox has ended ({0}), so its state is lost: variables, snapshots and branches. The next call starts a new one."
     )]
@@ -39,6 +46,14 @@ impl Error {
             Self::Refused(refusal) => Some(refusal.reason),
             _ => None,
         }
+    }
+
+    pub(crate) fn no_answer(cause: &io::Error) -> Self {
+        Self::NotStarted(format!("its supervisor did not answer ({cause}). Run `takeback doctor`."))
+    }
+
+    pub(crate) fn too_large(cause: io::Error) -> Self {
+        Refusal::other(format!("The call could not be sent: {cause}.")).into()
     }
 
     pub(crate) fn closed() -> Self {

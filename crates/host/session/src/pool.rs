@@ -6,12 +6,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use takeback_wire::{Reason, Refusal};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
-use crate::Result;
 use crate::sandbox::Launcher;
 use crate::start::Start;
+use crate::{Reason, Refusal, Result};
 
 /// Lets the first cell of a sandbox that was just handed out run before its successor starts.
 const REFILL_DELAY: Duration = Duration::from_millis(50);
@@ -141,5 +140,5 @@ pub(crate) fn count(count: &AtomicU64) {
 
 /// None while it is still starting.
 fn is_alive(start: &Start) -> Option<bool> {
-    Some(start.outcome()?.is_ok_and(|sandbox| !sandbox.has_ended()))
+    Some(start.outcome()?.is_ok_and(|sandbox| !sandbox.connection.has_ended()))
 }

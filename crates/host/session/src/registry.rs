@@ -6,16 +6,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use takeback_sandbox::Report;
-use takeback_wire::{Reason, Refusal, TRUNK, list};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use takeback_wire::{TRUNK, list};
 
-use crate::resident::{Tenancy, Tenant};
+use crate::owner::{DEFAULT_SESSION, Owner};
+use crate::resident::Tenant;
 use crate::sandbox::new_id;
 use crate::slot::Slot;
 use crate::{Error, Pool, Result, Session};
-
-/// The handle of the session that a call uses when it names none.
-pub const DEFAULT_SESSION: &str = "default";
 
 /// How many expired sessions can still be named, to hear why they ended and to reach their files.
 const MAX_EXPIRED: usize = 1000;
@@ -26,17 +23,6 @@ pub struct Registry {
     slots: Mutex<BTreeMap<String, Arc<Slot>>>,
 }
 
-/// What one owner's sandboxes have in common.
-pub(crate) struct Owner {
-    pub pool: Arc<Pool>,
-    pub workspace: Option<PathBuf>,
-    /// Present where sandboxes outlive this server.
-    pub tenancy: Option<Tenancy>,
-    most_sandboxes: usize,
-    /// For all but the default session, whose place is always kept free.
-    places: Arc<Semaphore>,
-}
-
 impl Registry {
     /// With a `workspace`, every sandbox sees that folder. Without, each gets its own.
     pub fn new(
@@ -45,9 +31,7 @@ impl Registry {
         most_sandboxes: usize,
         tenant: Option<Tenant>,
     ) -> Self {
-        let tenancy = tenant.and_then(|tenant| Tenancy::new(&pool.launcher, tenant));
-        let places = Arc::new(Semaphore::new(most_sandboxes.saturating_sub(1)));
-        let owner = Arc::new(Owner { pool, workspace, tenancy, most_sandboxes, places });
+        let owner = Arc::new(Owner::new(pool, workspace, most_sandboxes, tenant));
         Self { owner, slots: Mutex::default() }
     }
 
@@ -202,25 +186,6 @@ impl Registry {
 impl Drop for Registry {
     fn drop(&mut self) {
         self.close_all();
-    }
-}
-
-impl Owner {
-    /// One sandbox's share of the owner's limit and of the pool's.
-    pub(crate) fn places(&self, handle: &str) -> Result<Vec<OwnedSemaphorePermit>> {
-        if handle == DEFAULT_SESSION {
-            return Ok(vec![self.pool.place()?]);
-        }
-        let own = self.places.clone().try_acquire_owned().map_err(|_| self.too_many())?;
-        Ok(vec![own, self.pool.place()?])
-    }
-
-    fn too_many(&self) -> Refusal {
-        let message = format!(
-            "There are {} sandboxes, which is the limit (--max-sessions). End one with close_session, or use fork_session.",
-            self.most_sandboxes
-        );
-        Refusal::new(Reason::Limit, message)
     }
 }
 

@@ -7,10 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use takeback_sandbox::{Address, Report, Residence, Resident};
-use takeback_wire::Refusal;
 
 use crate::sandbox::{Launcher, Sandbox};
-use crate::{Error, Result};
+use crate::{Error, Refusal, Result};
 
 /// How a sandbox went, when all that we know is that it is no longer there.
 pub(crate) const GONE: &str = "its pod was deleted or expired, with the files in /app";

@@ -2,21 +2,20 @@
 
 use std::any::Any;
 use std::collections::BTreeMap;
-use std::io;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
-use takeback_sandbox::network::{self, Rules};
+use takeback_sandbox::network::Rules;
 use takeback_sandbox::{Backend, Launched, Report};
-use takeback_wire::{
-    Channel, Event, Limits, Link, MAX_STREAMS, Request, Settings, Side, Started, Stream,
-};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
-use tokio::task::JoinSet;
+use takeback_wire::{self as wire, Event, JobId, Limits, Link, Request, Settings, Side};
 
-use crate::{Error, Result};
-
-const MAX_NOTES: usize = 10;
+use crate::connection::Connection;
+use crate::error::{Error, Result};
+use crate::notes::Notes;
+use crate::outcome::Started;
+use crate::streams::Streams;
 
 /// Starts sandboxes, all alike.
 pub struct Launcher {
@@ -26,6 +25,9 @@ pub struct Launcher {
     /// The toolsets' own Python.
     pub modules: BTreeMap<String, String>,
     pub preload: Vec<String>,
+    pub preload_timeout: Duration,
+    /// How long a guest may leave a heartbeat unanswered before its sandbox is ended.
+    pub heartbeat_timeout: Duration,
     pub snapshots: bool,
     pub limits: Limits,
 }
@@ -35,13 +37,14 @@ pub(crate) struct Sandbox {
     pub id: String,
     pub started: Started,
     pub host_workspace: Option<PathBuf>,
-    link: Link,
-    places: Arc<Semaphore>,
-    notes: Notes,
+    pub connection: Connection,
+    /// For the reply of the next cell.
+    pub notes: Notes,
+    /// For the next reply, whichever tool gives it.
+    pub urgent_notes: Notes,
+    last_job: AtomicU64,
     guard: Mutex<Option<Box<dyn Any + Send + Sync>>>,
 }
-
-type Notes = Arc<Mutex<Vec<String>>>;
 
 impl Launcher {
     pub(crate) async fn launch(
@@ -68,110 +71,72 @@ impl Launcher {
         report: Report,
     ) -> Result<Sandbox> {
         let Launched { reader, writer, guest, host_workspace, guard } = launched;
-        let (link, connections) = Link::start(reader, writer, Side::Server);
+        let (link, streams) = Link::start(reader, writer, Side::Host);
         let notes = Notes::default();
-        if let Some(rules) = self.network.clone() {
-            tokio::spawn(serve_network(connections, rules, notes.clone()));
-        }
+        tokio::spawn(Streams::new(id.clone(), self.network.clone(), notes.clone()).serve(streams));
+        let connection = Connection::greet(link, self.heartbeat_timeout).await?;
 
         match self.preload.as_slice() {
             [] => report("Starting Python"),
             modules => report(&format!("Starting Python and importing {}", modules.join(", "))),
         }
-        let start = Request::Start(Box::new(Settings {
+        let boot = Request::Boot(Box::new(Settings {
             python: guest.python,
             workspace: guest.workspace,
             environment: guest.environment,
             proxy: self.network.is_some(),
             modules: self.modules.clone(),
             preload: self.preload.clone(),
+            preload_timeout: self.preload_timeout,
             snapshots: self.snapshots,
+            debug: tracing::enabled!(tracing::Level::DEBUG),
             limits: self.limits,
         }));
-        let answer = async { ask(&link, &start).await?.receiver.receive().await };
-        let started: Started = match answer.await {
-            Ok((Event::Answer(started), _)) => started,
-            Ok((Event::Refused(refusal), _)) => return Err(refusal.into()),
-            _ => {
-                return Err(Error::NotStarted(
-                    "its supervisor did not answer. Run `takeback doctor`.".into(),
-                ));
-            }
+        let answer = async {
+            let (mut channel, _place) = connection.open().await?;
+            channel.sender.send(&boot, &[]).await?;
+            channel.receiver.receive::<Event<wire::Started>>().await
+        };
+        let started = match connection.while_alive(answer).await {
+            Ok((Event::Answer(started), _)) => Started::from(started),
+            Ok((Event::Refused(refusal), _)) => return Err(Error::Refused(refusal.into())),
+            Ok(_) => return Err(Error::no_answer(&std::io::ErrorKind::InvalidData.into())),
+            Err(error) => return Err(Error::no_answer(&error)),
         };
 
         let no_snapshots = started.snapshots_off.iter().filter(|_| self.snapshots);
         let no_snapshots = no_snapshots
             .map(|reason| format!("Snapshots are off, so a crash loses all variables: {reason}."));
-        for note in no_snapshots.chain(started.failed_preloads.iter().cloned()) {
+        for note in no_snapshots.chain(started.preload_errors()) {
             tracing::warn!("{note}");
-            add_note(&notes, note);
+            notes.add(None, note);
         }
-        let (places, guard) = (Arc::new(Semaphore::new(MAX_STREAMS)), Mutex::new(Some(guard)));
-        Ok(Sandbox { id, started, host_workspace, link, places, notes, guard })
+        Ok(Sandbox {
+            id,
+            started,
+            host_workspace,
+            connection,
+            notes,
+            urgent_notes: Notes::default(),
+            // Other servers may be starting jobs in the same sandbox.
+            last_job: AtomicU64::new(uuid::Uuid::new_v4().as_u64_pair().1 >> 1),
+            guard: Mutex::new(Some(guard)),
+        })
     }
 }
 
 impl Sandbox {
-    /// Keep the permit for as long as the channel.
-    pub(crate) async fn ask(
-        &self,
-        request: &Request,
-    ) -> io::Result<(Channel, OwnedSemaphorePermit)> {
-        let place = self.places.clone().acquire_owned().await.map_err(io::Error::other)?;
-        Ok((ask(&self.link, request).await?, place))
-    }
-
-    pub(crate) fn take_notes(&self) -> Vec<String> {
-        std::mem::take(&mut self.notes.lock().unwrap_or_else(PoisonError::into_inner))
-    }
-
-    /// Whether a request is under way.
-    pub(crate) fn is_busy(&self) -> bool {
-        self.places.available_permits() < MAX_STREAMS
-    }
-
-    pub(crate) fn has_ended(&self) -> bool {
-        self.link.is_closed()
+    pub(crate) fn new_job_id(&self) -> JobId {
+        self.last_job.fetch_add(1, Ordering::Relaxed)
     }
 
     /// Ends it now, though calls still refer to it.
     pub(crate) fn end(&self) {
-        self.places.close();
+        self.connection.close();
         self.guard.lock().unwrap_or_else(PoisonError::into_inner).take();
     }
 }
 
 pub(crate) fn new_id() -> String {
     format!("{:012x}", uuid::Uuid::new_v4().as_u128() >> 80)
-}
-
-async fn ask(link: &Link, request: &Request) -> io::Result<Channel> {
-    let mut channel = Channel::new(link.open().await?);
-    channel.sender.send(request, &[]).await?;
-    Ok(channel)
-}
-
-async fn serve_network(
-    mut connections: mpsc::UnboundedReceiver<Stream>,
-    rules: Arc<Rules>,
-    notes: Notes,
-) {
-    // Dropped with the link, which closes every connection that the sandbox had.
-    let mut serving = JoinSet::new();
-    while let Some(stream) = connections.recv().await {
-        while serving.try_join_next().is_some() {}
-        if serving.len() < 2 * MAX_STREAMS {
-            let notes = notes.clone();
-            serving.spawn(network::serve(stream, rules.clone(), move |refusal| {
-                add_note(&notes, refusal.to_string())
-            }));
-        }
-    }
-}
-
-fn add_note(notes: &Notes, note: String) {
-    let mut notes = notes.lock().unwrap_or_else(PoisonError::into_inner);
-    if notes.len() < MAX_NOTES && !notes.contains(&note) {
-        notes.push(note);
-    }
 }

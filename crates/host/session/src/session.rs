@@ -1,6 +1,5 @@
 //! One session or branch. Dropping the future of any call here cancels that call.
 
-use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,19 +8,18 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use takeback_sandbox::Report;
 use takeback_wire::{
-    Call, Cell, Difference, Event, Forked, History, Interrupt, MAX_STREAMS, Operation, Outcome,
-    Point, Receiver, Request, Restored, Saved, Sender, Started, TRUNK,
+    self as wire, BranchInfo, Call, Cell, Difference, Forked, MAX_STREAMS, Operation, Point,
+    Request, TRUNK,
 };
-use tokio::sync::{Mutex, OwnedMutexGuard, OwnedSemaphorePermit};
-use tokio::time::{Instant, timeout_at};
+use tokio::sync::OwnedMutexGuard;
 
-use crate::resident::GONE;
+use crate::error::Result;
+use crate::exchange::Exchange;
+use crate::job::Running;
+use crate::outcome::{self, History, Outcome, Saved, Started};
 use crate::sandbox::Sandbox;
 use crate::slot::{Queue, Slot};
-use crate::{Error, Result};
-
-/// How far a supervisor may overrun a request's own timeout before its sandbox is ended.
-const PATIENCE: Duration = Duration::from_secs(120);
+use crate::wording::state::{Restored, losses};
 
 #[derive(Clone)]
 pub struct Session {
@@ -32,20 +30,6 @@ pub struct Session {
     is_agents: bool,
     pub(crate) report: Report,
 }
-
-/// A request whose answer has not come yet. Dropping it cancels the request.
-pub struct Running {
-    session: Session,
-    sandbox: Arc<Sandbox>,
-    deadline: Option<Instant>,
-    receiver: Receiver,
-    pub(crate) sender: Arc<Mutex<Sender>>,
-    _place: OwnedSemaphorePermit,
-}
-
-/// Stops a running cell as Jupyter's button does: its effects stay, if it stops within a second.
-#[derive(Clone)]
-pub struct Interrupter(std::sync::Weak<Mutex<Sender>>);
 
 impl Session {
     pub fn handle(&self) -> String {
@@ -87,24 +71,27 @@ impl Session {
         Ok(self.sandbox().await?.host_workspace.clone())
     }
 
+    /// What became of calls that were cancelled, if no cell's reply has said so yet.
+    pub fn take_urgent_notes(&self) -> Vec<String> {
+        self.slot.current().map_or(Vec::new(), |sandbox| sandbox.urgent_notes.take(self.branch))
+    }
+
     pub async fn execute(&self, cell: Cell) -> Result<Outcome> {
         Ok(self.start(cell).await?.outcome().await?.0)
     }
 
     /// Starts a cell, for a caller that wants its outputs as they come or may interrupt it.
     pub async fn start(&self, cell: Cell) -> Result<Running> {
-        let timeout = cell.timeout;
-        self.operation(Operation::Execute(cell), timeout).await
+        self.start_job(Operation::Execute(cell)).await
     }
 
     /// Returns the outcome and the function's blob.
     pub async fn call(&self, call: Call) -> Result<(Outcome, Vec<u8>)> {
-        let timeout = Some(call.timeout);
-        self.operation(Operation::Call(call), timeout).await?.outcome().await
+        self.start_job(Operation::Call(call)).await?.outcome().await
     }
 
     pub async fn undo(&self, steps: usize, files: bool) -> Result<Restored> {
-        self.operate(Operation::Undo { steps, files }, Duration::ZERO).await
+        self.go_back(Operation::Undo { steps, files }).await
     }
 
     /// Counts as a step. To [`Point::CleanStart`] it is a reset.
@@ -113,20 +100,22 @@ impl Session {
     }
 
     pub async fn restore_with(&self, point: Point, files: bool) -> Result<Restored> {
-        self.operate(Operation::Restore { point, files }, Duration::ZERO).await
+        self.go_back(Operation::Restore { point, files }).await
     }
 
     pub async fn save(&self, name: &str) -> Result<Saved> {
-        self.operate(Operation::Save { name: name.to_owned() }, Duration::ZERO).await
+        let wire::Saved { label, replaced } =
+            self.operate(Operation::Save { name: name.to_owned() }).await?;
+        Ok(Saved { label, replaced })
     }
 
     pub async fn delete(&self, name: &str) -> Result<()> {
-        self.operate(Operation::Delete { name: name.to_owned() }, Duration::ZERO).await
+        self.operate(Operation::Delete { name: name.to_owned() }).await
     }
 
     /// Keeps the present state under a key, for as long as memory allows, and returns its id.
     pub async fn mark(&self, key: &str, cost: Duration) -> Result<u64> {
-        self.operate(Operation::Mark { key: key.to_owned(), cost }, Duration::ZERO).await
+        self.operate(Operation::Mark { key: key.to_owned(), cost }).await
     }
 
     /// Leaves out what `from module import *` brought from the modules in `hide_from`.
@@ -137,22 +126,25 @@ impl Session {
         hide_from: Vec<String>,
         timeout: Duration,
     ) -> Result<Difference> {
-        self.operate(Operation::Diff { old, new, hide_from, timeout }, timeout).await
+        self.operate(Operation::Diff { old, new, hide_from, timeout }).await
     }
 
     /// Returns the branch, and what it could not take along.
     pub async fn fork(&self, point: Point) -> Result<(Self, Vec<String>)> {
-        let Forked { branch, not_restored } =
-            self.operate(Operation::Fork(point), Duration::ZERO).await?;
+        let forked: Forked = self.operate(Operation::Fork(point)).await?;
+        let (branch, not_restored) = (forked.branch, losses(&forked.losses));
         Ok((Self { branch, queue: self.slot.add_branch(branch), ..self.clone() }, not_restored))
     }
 
     pub async fn history(&self, measure_memory: bool) -> Result<History> {
-        self.operate(Operation::History { measure_memory }, Duration::ZERO).await
+        self.operate(Operation::History { measure_memory })
+            .await
+            .map(|history: wire::History| history.into())
     }
 
     pub async fn last_error(&self, evaluate: &str, timeout: Duration) -> Result<Value> {
-        self.operate(Operation::LastError { evaluate: evaluate.to_owned(), timeout }, timeout).await
+        let operation = Operation::LastError { evaluate: evaluate.to_owned(), timeout };
+        self.operate(operation).await.map(outcome::last_error)
     }
 
     pub(crate) fn new(slot: Arc<Slot>, branch: u32, queue: Queue, report: Report) -> Self {
@@ -162,8 +154,8 @@ impl Session {
     /// Catches up with the branches that other servers have made and closed.
     pub(crate) async fn learn_branches(&self) -> Result<()> {
         let before = self.slot.branches();
-        let mut asked = self.request(&Request::Branches, Some(Duration::ZERO)).await?;
-        let (open, _): (Vec<u32>, _) = asked.answer().await?;
+        let open: Vec<BranchInfo> = self.request(&Request::Branches).await?.answer().await?;
+        let open: Vec<_> = open.iter().map(|info| info.branch).collect();
         for closed in before.into_iter().filter(|branch| *branch != TRUNK && !open.contains(branch))
         {
             self.slot.remove_branch(closed);
@@ -176,29 +168,30 @@ impl Session {
 
     pub(crate) async fn close_branch(&self) -> Result<()> {
         self.slot.remove_branch(self.branch);
-        let request = Request::Close { branch: self.branch };
-        self.request(&request, Some(Duration::ZERO)).await?.answer().await.map(|((), _)| ())
+        self.request(&Request::Close { branch: self.branch }).await?.answer().await
     }
 
-    pub(crate) async fn request(
-        &self,
-        request: &Request,
-        timeout: Option<Duration>,
-    ) -> Result<Running> {
-        let sandbox = self.sandbox().await?;
-        let deadline = timeout.map(|timeout| Instant::now() + timeout + PATIENCE);
-        let (channel, place) = match within(deadline, sandbox.ask(request)).await {
-            Ok(asked) => asked,
-            Err(error) => return Err(self.lose(&sandbox, &error).await),
-        };
-        Ok(Running {
-            session: self.clone(),
-            sandbox,
-            deadline,
-            receiver: channel.receiver,
-            sender: Arc::new(Mutex::new(channel.sender)),
-            _place: place,
-        })
+    /// For a request that is no job.
+    pub(crate) async fn request(&self, request: &Request) -> Result<Exchange> {
+        let mut exchange = self.exchange().await?;
+        exchange.ask(request).await?;
+        Ok(exchange)
+    }
+
+    async fn go_back(&self, operation: Operation) -> Result<Restored> {
+        Ok(self.operate::<wire::Restored>(operation).await?.into())
+    }
+
+    async fn operate<T: DeserializeOwned>(&self, operation: Operation) -> Result<T> {
+        Ok(self.start_job(operation).await?.answer().await?.0)
+    }
+
+    async fn start_job(&self, operation: Operation) -> Result<Running> {
+        Running::start(self.exchange().await?, self.branch, operation, self.report.clone()).await
+    }
+
+    async fn exchange(&self) -> Result<Exchange> {
+        Exchange::open(self.slot.clone(), self.sandbox().await?, self.is_agents).await
     }
 
     async fn sandbox(&self) -> Result<Arc<Sandbox>> {
@@ -210,106 +203,5 @@ impl Session {
             self.slot.tell()?;
         }
         sandbox
-    }
-
-    async fn lose(&self, sandbox: &Sandbox, error: &io::Error) -> Error {
-        let fault = match error.kind() {
-            io::ErrorKind::TimedOut => Some("it stopped answering"),
-            io::ErrorKind::InvalidData => Some("it sent a message that makes no sense"),
-            _ => None,
-        };
-        let how = match self.slot.tenancy() {
-            None => fault.unwrap_or("it was killed or removed"),
-            Some(tenancy)
-                if tenancy.has_lost(&self.slot.handle, &sandbox.id, fault.is_some()).await =>
-            {
-                fault.unwrap_or(GONE)
-            }
-            Some(_) => return Error::Disconnected(fault.unwrap_or("it was cut")),
-        };
-        self.slot.lose(sandbox, how, self.is_agents)
-    }
-
-    async fn operation(&self, operation: Operation, timeout: Option<Duration>) -> Result<Running> {
-        self.request(&Request::Branch { branch: self.branch, operation }, timeout).await
-    }
-
-    async fn operate<T: DeserializeOwned>(
-        &self,
-        operation: Operation,
-        timeout: Duration,
-    ) -> Result<T> {
-        Ok(self.operation(operation, Some(timeout)).await?.answer().await?.0)
-    }
-}
-
-impl Running {
-    pub fn interrupter(&self) -> Interrupter {
-        Interrupter(Arc::downgrade(&self.sender))
-    }
-
-    /// The next `Running`, `Output` or `Answer` of a cell. Not safe to cancel and call again.
-    pub async fn next(&mut self) -> Result<Event<Outcome>> {
-        let mut event: Event<Outcome> = self.event().await?.0;
-        if let Event::Answer(outcome) = &mut event {
-            outcome.notes.extend(self.sandbox.take_notes());
-        }
-        Ok(event)
-    }
-
-    async fn outcome(&mut self) -> Result<(Outcome, Vec<u8>)> {
-        let (mut outcome, blob): (Outcome, _) = self.answer().await?;
-        if outcome.value.is_null() {
-            outcome.notes.extend(self.sandbox.take_notes());
-        }
-        Ok((outcome, blob))
-    }
-
-    pub(crate) async fn answer<T: DeserializeOwned>(&mut self) -> Result<(T, Vec<u8>)> {
-        loop {
-            if let (Event::Answer(answer), blob) = self.event().await? {
-                return Ok((answer, blob));
-            }
-        }
-    }
-
-    pub(crate) async fn receive<T: DeserializeOwned>(&mut self) -> Result<(T, Vec<u8>)> {
-        match within(self.deadline, self.receiver.receive()).await {
-            Ok(message) => Ok(message),
-            Err(error) => Err(self.session.lose(&self.sandbox, &error).await),
-        }
-    }
-
-    /// For a transfer, which may take any time as long as it moves.
-    pub(crate) fn renew_deadline(&mut self) -> Instant {
-        *self.deadline.insert(Instant::now() + PATIENCE)
-    }
-
-    async fn event<T: DeserializeOwned>(&mut self) -> Result<(Event<T>, Vec<u8>)> {
-        loop {
-            match self.receive().await? {
-                (Event::Progress(line), _) => (self.session.report)(&format!("{line:.200}")),
-                (Event::Refused(refusal), _) => return Err(refusal.into()),
-                other => return Ok(other),
-            }
-        }
-    }
-}
-
-impl Interrupter {
-    pub async fn interrupt(&self) {
-        if let Some(sender) = self.0.upgrade() {
-            let _ = sender.lock().await.send(&Interrupt, &[]).await;
-        }
-    }
-}
-
-async fn within<T>(
-    deadline: Option<Instant>,
-    work: impl Future<Output = io::Result<T>>,
-) -> io::Result<T> {
-    match deadline {
-        Some(deadline) => timeout_at(deadline, work).await?,
-        None => work.await,
     }
 }

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -10,9 +11,9 @@ use takeback_sandbox::Report;
 use takeback_wire::TRUNK;
 use tokio::sync::OwnedSemaphorePermit;
 
+use crate::owner::Owner;
 use crate::pool::count;
-use crate::registry::Owner;
-use crate::resident::Tenancy;
+use crate::resident::{GONE, Tenancy};
 use crate::sandbox::Sandbox;
 use crate::start::Start;
 use crate::{Error, Result};
@@ -104,7 +105,22 @@ impl Slot {
     }
 
     /// Ends a sandbox that has failed. Its workspace goes to the next one.
-    pub(crate) fn lose(&self, sandbox: &Sandbox, how: &str, is_told: bool) -> Error {
+    pub(crate) async fn lose(&self, sandbox: &Sandbox, cause: &io::Error, is_told: bool) -> Error {
+        let fault = match cause.kind() {
+            io::ErrorKind::TimedOut => {
+                Some("it stopped answering for longer than --heartbeat-timeout")
+            }
+            io::ErrorKind::InvalidData => Some("it sent a message that makes no sense"),
+            _ => None,
+        };
+        tracing::debug!("The link to sandbox {} failed: {cause}", sandbox.id);
+        let how = match self.tenancy() {
+            None => fault.unwrap_or("it was killed or removed"),
+            Some(tenancy) if tenancy.has_lost(&self.handle, &sandbox.id, fault.is_some()).await => {
+                fault.unwrap_or(GONE)
+            }
+            Some(_) => return Error::Disconnected(fault.unwrap_or("it was cut")),
+        };
         let mut state = self.state();
         let error = Error::Lost(how.to_owned());
         let is_this = |start: &mut Start| matches!(start.outcome(), Some(Ok(current)) if std::ptr::eq(&*current, sandbox));
@@ -128,7 +144,7 @@ impl Slot {
         let is_starting = matches!(outcome, Some(None));
         let sandbox = outcome.flatten().and_then(Result::ok);
         if is_starting
-            || sandbox.as_ref().is_some_and(|sandbox| sandbox.is_busy())
+            || sandbox.as_ref().is_some_and(|sandbox| sandbox.connection.is_busy())
             || state.queues.values().any(|queue| queue.try_lock().is_err())
         {
             state.last_used = now;
@@ -145,6 +161,11 @@ impl Slot {
                 state.untold = Some(Error::Expired { after: limit, keeps_files });
             }
         }
+    }
+
+    /// The sandbox, if one has started.
+    pub(crate) fn current(&self) -> Option<Arc<Sandbox>> {
+        self.state().start.as_ref()?.outcome()?.ok()
     }
 
     pub(crate) fn tenancy(&self) -> Option<&Tenancy> {
@@ -164,7 +185,7 @@ impl Slot {
         if self.tenancy().is_some() {
             let mut state = self.state();
             let sandbox = state.start.as_ref().and_then(Start::outcome).and_then(Result::ok);
-            if let Some(sandbox) = sandbox.filter(|sandbox| sandbox.has_ended()) {
+            if let Some(sandbox) = sandbox.filter(|sandbox| sandbox.connection.has_ended()) {
                 state.disconnect(&sandbox);
             }
         }

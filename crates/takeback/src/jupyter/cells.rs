@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Map, Value};
 use takeback_notebook::{Bundle, Event};
-use takeback_session::{Error, Interrupter, Result, Session};
-use takeback_wire::{self as wire, Cell, Outcome, Output};
+use takeback_session::{Error, Interrupter, Outcome, Result, Session};
+use takeback_wire::{Cell, Output};
 
 use super::checkpoints::Step;
 use crate::magic::Magic;
@@ -27,13 +27,12 @@ pub(crate) async fn run(
     started(running.interrupter());
     let outcome = loop {
         match running.next().await? {
-            wire::Event::Running { number } => emit(Event::ExecuteInput {
+            takeback_session::Event::Running { number } => emit(Event::ExecuteInput {
                 code: code.clone(),
                 execution_count: Some(number.into()),
             }),
-            wire::Event::Output(output) => emit(event_of(output)),
-            wire::Event::Answer(outcome) => break outcome,
-            wire::Event::Progress(_) | wire::Event::Refused(_) => {}
+            takeback_session::Event::Output(output) => emit(event_of(output)),
+            takeback_session::Event::Answer(outcome) => break outcome,
         }
     };
     drop(running);

@@ -7,8 +7,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde::{Deserialize, Serialize};
 use takeback_notebook::Outline;
-use takeback_session::{Error, Result, Session};
-use takeback_wire::{History, Point, list};
+use takeback_session::{Error, History, Result, Session};
+use takeback_wire::{Point, list};
 
 /// The key of a place with no code above it.
 const TOP: &str = "";

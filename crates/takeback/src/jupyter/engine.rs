@@ -119,7 +119,14 @@ impl SessionEngine {
             return Ok(());
         }
         let on_error = if rollback { OnError::Rollback } else { OnError::Keep };
-        let cell = Cell { code: code.into(), timeout: None, on_error, rich: true, silent };
+        let cell = Cell {
+            code: code.into(),
+            timeout: None,
+            on_error,
+            rich: true,
+            silent,
+            ..Cell::default()
+        };
         let (hand_over, interrupter) = oneshot::channel();
         // Made first, so that an interrupt counts even while the sandbox is starting.
         let mut interrupted = Box::pin(self.interrupted.notified());
@@ -128,7 +135,7 @@ impl SessionEngine {
                 loop {
                     interrupted.await;
                     interrupted = Box::pin(self.interrupted.notified());
-                    interrupter.interrupt().await;
+                    interrupter.interrupt();
                 }
             }
             std::future::pending::<std::convert::Infallible>().await

@@ -14,8 +14,7 @@ use hyper::{Method, Request, StatusCode, Uri};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde_json::json;
 use takeback_policy::Denial;
-use takeback_session::{Error, Session};
-use takeback_wire::Reason;
+use takeback_session::{Error, Reason, Session};
 use tokio_util::io::StreamReader;
 
 use super::body::{self, Limit};

@@ -3,7 +3,8 @@
 use rmcp::model::{CallToolResult, ContentBlock};
 use serde::Serialize;
 use serde_json::json;
-use takeback_wire::{Image, Outcome};
+use takeback_session::Outcome;
+use takeback_wire::Image;
 
 pub(crate) struct Reply(pub CallToolResult);
 

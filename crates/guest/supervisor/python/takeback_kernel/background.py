@@ -61,7 +61,7 @@ class Background:
             and process_time_ns() - thread_time_ns() - self._thread_time > _STIRRED
         )
 
-    def stop_crashed(self, ident: int | None) -> list[str]:
+    def stop_crashed(self, ident: int | None) -> list[dict[str, str]]:
         """Keeps background work from crashing a second time, and says what it stopped."""
         if ident is None:
             return []
@@ -69,10 +69,10 @@ class Background:
         self._loop_ran = True
         if ident == threading.get_ident():
             cancelled = [task for task in asyncio.all_tasks(self.loop) if task.cancel()]
-            return ["the background tasks, which were cancelled as one crashed"] * bool(cancelled)
+            return [{"kind": "tasks_cancelled"}] * bool(cancelled)
         raise_in_thread = ctypes.pythonapi.PyThreadState_SetAsyncExc
         found = raise_in_thread(ctypes.c_ulong(ident), ctypes.py_object(SystemExit))
-        return ["the thread that crashed, which was stopped"] * bool(found)
+        return [{"kind": "thread_stopped"}] * bool(found)
 
     def __enter__(self) -> None:
         """For user code: it can be interrupted, and the loop seems to run, as in a Jupyter cell."""

@@ -21,7 +21,7 @@ def main(control: int, preload: list[str]) -> None:
     process.prepare(link.control.fileno())
     kernel = Kernel(link)
     sys.path.insert(0, "")
-    failures = _preload(preload)
+    failures = _preload(link, preload)
     kernel.shell.note_start()
     # The collector writes to every object that it visits, which would copy their pages.
     gc.freeze()
@@ -52,7 +52,8 @@ class Kernel:
             if command.get("peer"):
                 command["arguments"]["peer"], descriptor = descriptor, None
             if action == "run":
-                self.finish(self.shell.run(command["code"], command["rich"], command["silent"]))
+                options = command["rich"], command["silent"], command["store_history"]
+                self.finish(self.shell.run(command["code"], *options))
             elif action == "call":
                 self.call(command["function"], command["arguments"])
             else:
@@ -100,19 +101,20 @@ class Kernel:
         if woken:
             self.pid = _getpid()
             greeting = self.link.receive_greeting()
-            notes = self.background.stop_crashed(greeting["crashed_thread"])
-            notes += recovery.recover(woken, children, folder)
+            losses = self.background.stop_crashed(greeting["crashed_thread"])
+            losses += recovery.recover(woken, children, folder)
             if greeting["seed"] is not None:
                 recovery.reseed(greeting["seed"])
             listed = names() if greeting["list_names"] else []
-            self.link.send({"event": "woke", "notes": notes, "names": listed})
+            self.link.send({"event": "woke", "losses": losses, "names": listed})
 
 
-def _preload(modules: list[str]) -> list[str]:
+def _preload(link: Link, modules: list[str]) -> list[Message]:
     failures = []
     for module in modules:
+        link.send({"event": "importing", "module": module})
         try:
             importlib.import_module(module)
         except BaseException as error:
-            failures.append(f"Could not preload '{module}': {type(error).__name__}: {error}")
+            failures.append({"module": module, "type": type(error).__name__, "message": str(error)})
     return failures

@@ -69,7 +69,7 @@ class Shell(InteractiveShell):
         os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
         return shell
 
-    def run(self, code: str, rich: bool, silent: bool) -> Message:
+    def run(self, code: str, rich: bool, silent: bool, store_history: bool = True) -> Message:
         if rich != self.rich:
             self.rich = rich
             formatter = self.display_formatter
@@ -77,8 +77,8 @@ class Shell(InteractiveShell):
         error: BaseException | None
         try:
             with self.background:
-                result = None if silent else self._shortcut.run(code)
-                result = result or self.run_cell(code, store_history=not silent, silent=silent)
+                result = self._shortcut.run(code) if store_history else None
+                result = result or self.run_cell(code, store_history=store_history, silent=silent)
             error = result.error_before_exec or result.error_in_exec
         except BaseException as escaped:
             error = escaped

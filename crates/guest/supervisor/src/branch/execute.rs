@@ -1,270 +1,251 @@
 //! Runs a cell or a call in the live kernel, and takes it back if it must be.
 
-use std::os::fd::OwnedFd;
-use std::rc::Rc;
-use std::time::Duration;
+use std::rc::{Rc, Weak};
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
+use takeback_wire::{
+    Call, Cancellation, Cell, Event, Failure, Label, Node, Note, OnError, Outcome, Place, Refusal,
+    Restored,
+};
 
+use super::live::Branch;
 use super::restore::Extras;
-use super::{Branch, LastError, State};
-use crate::caller::Caller;
+use super::states::LastFailure;
 use crate::frozen::Frozen;
-use crate::kernel::{Done, Ending, GRACE, Kernel};
-use takeback_wire::{Call, Cause, Cell, OnError, Outcome, Place, Point, Refusal};
+use crate::job::Job;
+use crate::kernel::{Done, Ending, GRACE, call_command};
+use crate::state::State;
+use crate::uplink::Route;
 
-const FREEZE_TIMEOUT: Duration = Duration::from_secs(5);
 /// Enough for Python code to raise, which gives `last_error` its frames.
 const TRANSACTION_GRACE: Duration = Duration::from_millis(20);
 
-struct Job<'a> {
+/// Something for the live kernel to run.
+struct Work<'a> {
     command: Value,
+    /// The code that it runs as a cell.
+    code: Option<&'a str>,
     timeout: Option<Duration>,
-    /// Set for a step, which is to say anything that `undo` takes back.
-    on_error: Option<OnError>,
-    cell: Option<&'a Cell>,
-    /// The code of a [`Place::Transaction`].
-    transaction: Option<&'a str>,
+    kind: Kind,
+    on_error: OnError,
+    rich: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    /// A step, which is to say something that `undo` takes back.
+    Cell,
+    /// A step that a tool makes.
+    Call,
+    /// As [`Place::Transaction`].
+    Transaction,
+    /// A cell that is no step. Its effects join the present state.
+    Unrecorded,
+    /// A call that changes nothing but caches.
+    Query,
+}
+
+/// What becomes of the state that the work has left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Action {
+    Nothing,
+    Keep,
+    /// It should be taken back, but there is no snapshot.
+    KeepAndSaySo,
+    /// Keep it if the cancelled cell stops, since the other choice is to lose everything.
+    KeepIfStopped,
+    TakeBack {
+        files: bool,
+    },
 }
 
 impl Branch {
-    pub(crate) async fn execute(
-        &mut self,
-        cell: Cell,
-        caller: &mut Caller,
-    ) -> Result<Outcome, Refusal> {
-        if let Some(outcome) = self.run_magic(&cell, caller).await {
-            return Ok(outcome);
-        }
-        let command =
-            json!({"do": "run", "code": cell.code, "rich": cell.rich, "silent": cell.silent});
-        let job = Job {
-            command,
-            timeout: cell.timeout,
-            on_error: Some(cell.on_error),
-            cell: Some(&cell),
-            transaction: None,
-        };
-        Ok(self.run(job, caller).await?.0)
+    pub(crate) async fn execute(&mut self, cell: &Cell, job: &Rc<Job>) -> Result<Outcome, Refusal> {
+        let Cell { ref code, timeout, on_error, rich, silent, store_history } = *cell;
+        let store_history = store_history && !silent;
+        let command = json!({
+            "do": "run", "code": code, "rich": rich, "silent": silent, "store_history": store_history,
+        });
+        let kind = if store_history { Kind::Cell } else { Kind::Unrecorded };
+        let work = Work { command, code: Some(code), timeout, kind, on_error, rich };
+        Ok(self.run(work, job).await?.0)
     }
 
     pub(crate) async fn call(
         &mut self,
-        call: Call,
-        caller: &mut Caller,
+        call: &Call,
+        job: &Rc<Job>,
     ) -> Result<(Outcome, Vec<u8>), Refusal> {
-        let on_error = match &call.place {
-            Place::Step(on_error) => Some(*on_error),
-            Place::Transaction => Some(OnError::Rollback),
-            // Without snapshots there is only the live process to look in.
-            Place::Copy(Point::Present) | Place::Look(Point::Present)
-                if self.host.snapshots_off.get().is_some() =>
-            {
-                None
+        let (kind, on_error, code) = match call.place {
+            Place::Step(on_error) => (Kind::Call, on_error, None),
+            Place::Transaction => {
+                (Kind::Transaction, OnError::Rollback, call.arguments["code"].as_str())
             }
-            Place::Live => None,
-            Place::Copy(point) | Place::Look(point) => {
-                return self.call_in_copy(point, &call, caller).await;
-            }
+            _ => (Kind::Query, OnError::Keep, None),
         };
         let command = call_command(&call.function, &call.arguments);
-        let transaction =
-            call.arguments["code"].as_str().filter(|_| matches!(call.place, Place::Transaction));
-        let job = Job { command, timeout: Some(call.timeout), on_error, cell: None, transaction };
-        self.run(job, caller).await
-    }
-
-    /// Makes sure that a kernel is alive and that `present` has been frozen, or has failed to be.
-    pub(super) async fn settle(&mut self) -> Result<(), Refusal> {
-        if let Some(dying) = self.dying.take() {
-            super::restore::wait_for_exit(&dying).await;
-        }
-        if let Some(frozen) = self.present.frozen.clone()
-            && let Err(reason) = frozen.ready().await
-        {
-            let label = &self.present.label;
-            self.notes.push(format!("There is no snapshot of the state {label} ({reason}), so a crash or an undo goes further back."));
-            self.present = State { frozen: None, ..self.present.clone() }.pinned();
-        }
-        if !self.kernel.as_ref().is_some_and(Kernel::is_alive) {
-            let limits = &self.host.settings.limits;
-            let death = self
-                .kernel
-                .as_ref()
-                .and_then(|kernel| kernel.describe_death(limits, "background work").summary);
-            let crashed_thread = self.kernel.as_ref().and_then(Kernel::crashed_thread);
-            let extras = Extras { crashed_thread, ..Extras::default() };
-            let restored = self.go_back(self.present.clone(), extras).await?;
-            self.notes.push(format!(
-                "Between cells, Python ended. {} {restored}",
-                death.unwrap_or_default()
-            ));
-        }
-        Ok(())
-    }
-
-    /// Takes the snapshot of `present` again, if background work has moved on since.
-    pub(super) async fn refresh(&mut self) -> Result<(), Refusal> {
-        self.settle().await?;
-        let command = json!({"do": "nothing", "unless_stirred": true});
-        let ending = self.live()?.run(&command, None, Some(FREEZE_TIMEOUT), None).await;
-        if !matches!(ending, Ending::Done { .. }) || self.present.frozen.is_none() {
-            self.freeze_again().await?;
-        }
-        Ok(())
+        let work = Work { command, code, timeout: Some(call.timeout), kind, on_error, rich: false };
+        self.run(work, job).await
     }
 
     async fn run(
         &mut self,
-        mut job: Job<'_>,
-        caller: &mut Caller,
+        mut work: Work<'_>,
+        job: &Rc<Job>,
     ) -> Result<(Outcome, Vec<u8>), Refusal> {
         self.settle().await?;
-        let host = self.host.clone();
-        let _vigil = host.watchdog.vigil();
-        if job.cell.is_some_and(|cell| cell.rich) {
+        let (context, began) = (self.context.clone(), Instant::now());
+        let _vigil = context.watchdog.vigil();
+        if work.rich {
+            let number = self.present().cells + u32::from(work.kind == Kind::Cell);
+            job.log.push(&Event::Running { number });
             self.output.start_forwarding();
         }
-        job.command["unless_stirred"] = host.snapshots_off.get().is_none().into();
-        let (ending, after) = loop {
-            if job.on_error.is_some() {
-                self.begin_writing().await;
-            }
-            let (after, descriptor) =
-                if job.on_error.is_some() { self.prepare_snapshot() } else { None }.unzip();
-            let is_doomed = job.transaction.is_some() && self.present.may_wake();
-            let grace = if is_doomed { TRANSACTION_GRACE } else { GRACE };
-            match self
-                .live()?
-                .run_with_grace(&job.command, descriptor, job.timeout, grace, Some(caller))
-                .await
-            {
-                Ending::Stirred => {
-                    job.command["unless_stirred"] = false.into();
-                    self.freeze_again().await?;
-                }
-                ending => break (ending, after),
-            }
-        };
-        let code = job.cell.map(|cell| cell.code.as_str()).or(job.transaction);
-        let code = code.map(|code| (self.next_cell_number(), code));
-        let subject = if code.is_some() { "the cell" } else { "the call" };
-        let failure =
-            self.live()?.explain(&ending, &host.settings.limits, job.timeout, subject, code);
-        let mut done = match ending {
-            Ending::Done { done, .. } => Some(*done),
-            _ => None,
-        };
-        let cause = failure.as_ref().map(|failure| failure.cause);
+        let (ending, after) = self.run_in_kernel(&mut work, job).await?;
+
+        let before = self.present();
+        let running = work.code.map(|code| (before.cells + 1, code));
+        let (cell, failure) = (running.unzip().0, self.live()?.failure(&ending, running));
+        let done = ending.into_done();
         let after = after.filter(|_| done.is_some());
-        if job.on_error.is_some() && cause != Some(Cause::Cancelled) {
-            self.last_error = failure
-                .as_ref()
-                .map(|failure| LastError { error: failure.error.clone(), scene: after.clone() });
+        let done = done.unwrap_or_default();
+        if work.kind.is_step() && !matches!(failure, Some(Failure::Cancelled)) {
+            let last = |failure| LastFailure { failure, cell, frozen: after.clone() };
+            self.states.last_error.replace(failure.clone().map(last));
         }
 
-        let mut outcome = Outcome { failure, ..Outcome::default() };
-        let wants_rollback = job.on_error.is_some()
-            && (cause == Some(Cause::Exit)
-                || (cause.is_some() && job.on_error != Some(OnError::Keep)));
-        let can_rollback = self.present.may_wake();
-        if cause == Some(Cause::Cancelled) && !can_rollback && self.live()?.has_stopped().await {
-            self.notes.push(
-                "The cancelled cell was stopped. There was no snapshot, so its effects stay."
-                    .to_owned(),
-            );
-        } else if done.is_none() || (wants_rollback && can_rollback) {
-            if let Some(scene) = &after {
-                // The kernel is about to be ended, and `last_error` needs this copy of it.
-                let _ = scene.ready().await;
-                // That copy keeps the cell's mappings open, so no closing will betray a write to one.
-                host.files.now().await;
+        let mut outcome = Outcome { cell, ..Outcome::default() };
+        let mut unread = None;
+        match action(failure.as_ref(), work.kind, work.on_error, before.may_wake()) {
+            Action::Nothing => {}
+            Action::Keep => self.advance(&done, after, work.kind),
+            Action::KeepAndSaySo => {
+                self.note(Note::NoRollback);
+                self.advance(&done, after, work.kind);
             }
-            let files = job.on_error == Some(OnError::RollbackFiles);
-            let extras = Extras { files, ..Extras::default() };
-            outcome.restored = Some(self.go_back(self.present.clone(), extras).await?);
-        } else if let (Some(done), Some(_)) = (&done, job.on_error) {
-            if wants_rollback {
-                self.notes.push(
-                    "There was no snapshot to go back to, so the cell's effects stay.".to_owned(),
-                );
+            Action::KeepIfStopped => match self.live()?.has_stopped().await {
+                true => unread = Some(Cancellation::Stopped),
+                false => outcome.restored = Some(self.take_back(after, false).await?),
+            },
+            Action::TakeBack { files } => {
+                outcome.restored = Some(self.take_back(after, files).await?);
             }
-            self.advance(done, after, job.cell.is_some());
         }
         self.end_writing().await;
 
-        if job.on_error.is_some() || outcome.failure.is_some() {
-            caller.forward(&self.output).await;
+        let State { id: state, label, .. } = self.present();
+        if work.kind != Kind::Query || failure.is_some() {
+            job.forward(&self.output);
             (outcome.text, outcome.images) = self.output.finish();
         }
-        match (&outcome.restored, cause) {
-            // Nobody reads this reply, so the next one tells.
-            (Some(restored), Some(Cause::Cancelled)) => {
-                self.notes.push(format!("The cancelled call was taken back. {restored}"))
-            }
-            _ if job.on_error.is_some() && !caller.has_left() => {
-                outcome.notes = std::mem::take(&mut self.notes)
-            }
-            _ => {}
+        if work.kind.is_step() {
+            outcome.notes = self.states.take_notes();
         }
-        outcome.state = self.present.id;
-        let Done { value, blob, .. } = done.take().unwrap_or_default();
-        Ok((Outcome { value, ..outcome }, blob))
-    }
-
-    fn advance(&mut self, done: &Done, frozen: Option<Rc<Frozen>>, is_cell: bool) {
-        let label = match done.cells {
-            cells if cells != self.present.cells => format!("after cell {cells}"),
-            _ if is_cell && self.present.cells > 0 => self.present.label.clone(),
-            0 => "before cell 1".to_owned(),
-            cells => format!("after the call that followed cell {cells}"),
-        };
-        let state = State {
-            id: self.host.new_state_id(),
-            label,
-            cells: done.cells,
-            frozen,
-            seed: None,
-            files: None,
-        };
-        let before = std::mem::replace(&mut self.present, state.pinned());
-        let oldest = self.record_step(before.clone());
-        // Freeing the oldest snapshot takes a core, which the reply needs more just now.
-        self.present.frozen.iter().for_each(|frozen| frozen.expect_soon(oldest.clone()));
-    }
-
-    /// If this fails, the older snapshot of the same step stays.
-    async fn freeze_again(&mut self) -> Result<(), Refusal> {
-        let Some((frozen, descriptor)) = self.prepare_snapshot() else { return Ok(()) };
-        let kernel = self.live()?;
-        match kernel
-            .run(&json!({"do": "nothing"}), Some(descriptor), Some(FREEZE_TIMEOUT), None)
-            .await
-        {
-            Ending::Done { .. } if frozen.ready().await.is_ok() => {
-                self.present =
-                    State { frozen: Some(frozen), seed: None, ..self.present.clone() }.pinned();
-            }
-            Ending::Done { .. } => {}
-            _ => {
-                let restored = self.go_back(self.present.clone(), Extras::default()).await?;
-                self.notes.push(format!(
-                    "Background work blocked or crashed Python, so it was ended. {restored}"
-                ));
-            }
+        if let Some(restored) = &outcome.restored {
+            unread = Some(Cancellation::TakenBack(restored.clone()));
+        } else if state != before.id {
+            unread = Some(Cancellation::Finished(label));
+            context.tree.add(Node {
+                state,
+                parent: (before.label != Label::CleanStart).then_some(before.id),
+                label,
+                branch: job.branch,
+                job: job.id,
+                code: work.code.map(str::to_owned),
+                output: outcome.text.clone(),
+                failed: failure.is_some(),
+                duration: began.elapsed(),
+            });
         }
-        Ok(())
+        let unread = unread.map(|result| Note::Cancelled { result });
+        job.if_unread.borrow_mut().extend(outcome.notes.iter().cloned().chain(unread));
+        Ok((Outcome { value: done.value, failure, state, ..outcome }, done.blob))
     }
 
-    fn prepare_snapshot(&self) -> Option<(Rc<Frozen>, OwnedFd)> {
-        self.host.snapshots_off.get().is_none().then(|| self.host.freezer.prepare().ok()).flatten()
+    /// Also returns the snapshot that the kernel takes straight after its answer.
+    async fn run_in_kernel(
+        &mut self,
+        work: &mut Work<'_>,
+        job: &Rc<Job>,
+    ) -> Result<(Ending, Option<Rc<Frozen>>), Refusal> {
+        let (context, states) = (self.context.clone(), self.states.clone());
+        work.command["unless_stirred"] = context.has_snapshots().into();
+        loop {
+            let (mut after, mut descriptor) = (None, None);
+            if work.kind != Kind::Query {
+                self.begin_writing().await;
+                (after, descriptor) = self.prepare_snapshot().unzip();
+            }
+            let is_doomed = work.kind == Kind::Transaction && self.present().may_wake();
+            let grace = if is_doomed { TRANSACTION_GRACE } else { GRACE };
+            let kernel = self.live()?;
+            let route = Route { link: job.link.clone(), kernel: kernel.pid(), cell: Some(job.id) };
+            context.uplink.set_route(job.branch, route);
+            states.running.replace(Rc::downgrade(job));
+            let ending = kernel
+                .run_with_grace(&work.command, descriptor, work.timeout, grace, Some(job))
+                .await;
+            states.running.replace(Weak::new());
+            context.uplink.end_cell(job.branch);
+            if !matches!(ending, Ending::Stirred) {
+                return Ok((ending, after));
+            }
+            work.command["unless_stirred"] = false.into();
+            self.freeze_again().await?;
+        }
     }
 
-    pub(super) fn live(&mut self) -> Result<&mut Kernel, Refusal> {
-        self.kernel.as_mut().ok_or_else(|| Refusal::other("Python is not running."))
+    fn advance(&mut self, done: &Done, frozen: Option<Rc<Frozen>>, kind: Kind) {
+        let before = self.present();
+        let mut state = State { frozen, seed: None, files: None, ..before.clone() };
+        let replaced = if kind.is_step() {
+            state.label = match done.cells {
+                cells if cells != before.cells => Label::AfterCell(cells),
+                1.. if kind == Kind::Cell => before.label,
+                cells => Label::AfterCall(cells),
+            };
+            (state.id, state.cells) = (self.context.tree.new_id(), done.cells);
+            self.states.record_step(before)
+        } else {
+            Some(before)
+        };
+        // Freeing a snapshot takes a core, which the reply needs more just now.
+        state.frozen.iter().for_each(|frozen| frozen.expect_soon(replaced.clone()));
+        self.states.set_present(state);
+    }
+
+    async fn take_back(
+        &mut self,
+        after: Option<Rc<Frozen>>,
+        files: bool,
+    ) -> Result<Restored, Refusal> {
+        if let Some(after) = after {
+            // The kernel is about to be ended, and `last_error` needs this copy of it.
+            let _ = after.ready().await;
+            // That copy keeps the cell's mappings open, so no closing will betray a write to one.
+            self.context.files.now().await;
+        }
+        self.go_back(self.present(), Extras { files, ..Extras::default() }).await
     }
 }
 
-pub(super) fn call_command(function: &str, arguments: &Value) -> Value {
-    json!({"do": "call", "function": function, "arguments": arguments})
+impl Kind {
+    fn is_step(self) -> bool {
+        matches!(self, Self::Cell | Self::Call | Self::Transaction)
+    }
+}
+
+/// The first row that fits decides.
+fn action(failure: Option<&Failure>, kind: Kind, on_error: OnError, has_snapshot: bool) -> Action {
+    use Failure::{Cancelled, Died, Raised, TimedOut};
+    let take_back = Action::TakeBack { files: on_error == OnError::RollbackFiles };
+    match (failure, on_error) {
+        (Some(Cancelled), _) if !has_snapshot => Action::KeepIfStopped,
+        (Some(Cancelled | Died { .. }), _) => take_back,
+        _ if kind == Kind::Query => Action::Nothing,
+        (None, _) | (Some(Raised(_) | TimedOut { .. }), OnError::Keep) => Action::Keep,
+        (Some(_), _) if has_snapshot => take_back,
+        (Some(_), _) => Action::KeepAndSaySo,
+    }
 }

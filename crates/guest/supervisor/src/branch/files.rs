@@ -2,37 +2,32 @@
 
 use std::time::{Duration, Instant};
 
-use super::restore::wait_for_exit;
-use super::{Branch, State};
-use crate::files::is_about_mapped_file;
-use takeback_wire::Restored;
+use takeback_wire::{Loss, Note, Restored};
+
+use super::live::Branch;
+use crate::state::State;
 
 impl Branch {
     /// From now on, changes in the workspace are this step's, and going back starts from here.
     pub(super) async fn begin_writing(&mut self) {
-        self.present.state.files = Some(self.author.begin().await);
+        let moment = self.author.begin().await;
+        self.states.present.borrow_mut().state.files = Some(moment);
     }
 
     /// A state that the step has just made gets the files as the step left them.
     pub(super) async fn end_writing(&mut self) {
         let Some((moment, notes)) = self.author.end().await else { return };
-        self.present.state.files.get_or_insert(moment);
-        self.notes.extend(notes);
-    }
-
-    /// With the files as they are now, which someone may have changed since the last step.
-    pub(super) async fn present_with_files(&self) -> State {
-        State { files: Some(self.host.files.now().await), ..self.present.clone() }
+        self.states.present.borrow_mut().state.files.get_or_insert(moment);
+        notes.into_iter().for_each(|sentence| self.note(Note::Files { sentence }));
     }
 
     /// Runs after the old kernel is killed and before a snapshot wakes, which checks its files.
     pub(super) async fn take_back_files(&mut self, target: &State) -> Vec<String> {
-        if let Some(dying) = self.dying.take() {
-            wait_for_exit(&dying).await;
+        if let Some(dying) = self.wait_for_dying().await {
             // Its subprocesses were killed too, and may be in a last write or hold a lock.
             let deadline = Instant::now() + Duration::from_secs(2);
             let lingers =
-                || self.host.processes.running().iter().any(|each| each.session == dying.pid);
+                || self.context.processes.running().iter().any(|each| each.session == dying.pid);
             while lingers() && Instant::now() < deadline {
                 tokio::time::sleep(Duration::from_millis(1)).await;
             }
@@ -44,12 +39,15 @@ impl Branch {
         }
     }
 
-    /// Completes the account of a restore, now that `present` is the state that woke.
+    /// Completes the account of a restore, now that the present is the state that woke.
     pub(super) async fn account_for_files(&mut self, target: &State, restored: &mut Restored) {
-        if !restored.files.is_empty() && !restored.fell_back {
-            let workspace = &self.host.settings.workspace;
-            restored.not_restored.retain(|note| !is_about_mapped_file(note, workspace));
-        } else if let Some(moment) = self.present.files.clone().or_else(|| target.files.clone()) {
+        if !restored.files.is_empty() && restored.fell_back.is_none() {
+            // The restore of files has brought a mapped file back, or has said why not.
+            let workspace = &self.context.settings.workspace;
+            restored.losses.retain(|loss| {
+                !matches!(loss, Loss::Mapping { path } if workspace.join(path).starts_with(workspace))
+            });
+        } else if let Some(moment) = self.present().files.or_else(|| target.files.clone()) {
             self.author.name_differences(moment, restored).await;
         }
     }

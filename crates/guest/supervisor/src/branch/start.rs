@@ -1,75 +1,86 @@
-//! Starts Python, and takes the snapshot that every reset goes back to.
+//! Makes a branch: the first by starting Python, and the others from a snapshot.
 
 use std::rc::Rc;
 use std::time::Duration;
 
 use serde_json::json;
 use takeback_snapshot::protocol::Wake;
+use takeback_wire::{Loss, Point, Refusal, SnapshotError, Started};
 
-use super::{Branch, State, new_collector};
+use super::live::Branch;
+use super::states::States;
+use crate::context::Context;
 use crate::frozen::Frozen;
 use crate::kernel::{Greeting, Kernel, Ready};
-use crate::sandbox::Host;
-use takeback_wire::{Refusal, Started};
-
-pub(super) const CLEAN_START: &str = "the clean start";
+use crate::state::State;
 
 impl Branch {
-    pub(crate) async fn trunk(host: Rc<Host>) -> Result<(Self, Started), Refusal> {
-        if !host.settings.snapshots {
-            let _ = host.snapshots_off.set("takeback was started with --no-snapshots".to_owned());
+    pub(crate) async fn trunk(context: Rc<Context>) -> Result<(Self, Started), Refusal> {
+        if !context.settings.snapshots {
+            let _ = context.snapshots_off.set(SnapshotError::Disabled);
         }
-        let mut branch = Self::new(host.clone(), clean_start(&host, None));
+        let mut branch =
+            Self::new(context.clone(), State::clean_start(context.tree.new_id(), None));
         let Ready { python, failed_preloads } = branch.start_afresh().await?;
-        let snapshots_off = host.snapshots_off.get().cloned();
+        let snapshots_off = context.snapshots_off.get().cloned();
         Ok((branch, Started { python_version: python, snapshots_off, failed_preloads }))
     }
 
+    /// Returns the new branch, and what it could not take along.
+    pub(crate) async fn fork(parent: &States, point: &Point) -> Result<(Self, Vec<Loss>), Refusal> {
+        let (context, state) = (&parent.context, parent.at(point).await?);
+        let (frozen, ready) = state.snapshot().await.map_err(Refusal::BranchNotStarted)?;
+        if let Some(path) = ready.write_locked.clone() {
+            return Err(Refusal::WriteLocked { path });
+        }
+        let mut child = Self::new(context.clone(), state.clone());
+        let greeting = Greeting::new(Wake::Branch, state.seed);
+        let woken = Kernel::wake(context, frozen, greeting, child.output.clone()).await;
+        let (kernel, woke) = woken.map_err(Refusal::BranchNotStarted)?;
+        child.kernel = Some(kernel);
+        for (name, named) in parent.named.borrow().iter() {
+            child.states.named.borrow_mut().insert(name.clone(), named.state.clone().pinned());
+        }
+        Ok((child, woke.losses))
+    }
+
+    /// Also takes the snapshot that every reset goes back to.
     pub(super) async fn start_afresh(&mut self) -> Result<Ready, Refusal> {
-        let host = self.host.clone();
-        let (mut kernel, ready) =
-            Kernel::spawn(&host, self.output.clone()).await.map_err(Refusal::other)?;
+        let context = self.context.clone();
+        let (mut kernel, ready) = Kernel::spawn(&context, self.output.clone()).await?;
         let mut frozen = None;
-        if host.snapshots_off.get().is_none() {
-            match first_snapshot(&host, &mut kernel).await {
+        if context.has_snapshots() {
+            match first_snapshot(&context, &mut kernel).await {
                 Ok(first) => frozen = Some(first),
-                Err(reason) => drop(host.snapshots_off.set(reason)),
+                Err(cause) => drop(context.snapshots_off.set(cause)),
             }
             // What the rehearsals showed.
             self.output.finish();
         }
-        let state = clean_start(&host, frozen);
-        host.clean_start.replace(Some(state.clone().pinned()));
-        (self.kernel, self.present) = (Some(kernel), state.pinned());
+        let state = State::clean_start(context.tree.new_id(), frozen);
+        context.clean_start.replace(Some(state.clone().pinned()));
+        self.kernel = Some(kernel);
+        self.states.set_present(state);
         Ok(ready)
     }
 }
 
-fn clean_start(host: &Host, frozen: Option<Rc<Frozen>>) -> State {
-    State {
-        id: host.new_state_id(),
-        label: CLEAN_START.to_owned(),
-        cells: 0,
-        frozen,
-        seed: None,
-        files: None,
-    }
-}
-
 /// Also proves that a snapshot can be woken on this machine.
-async fn first_snapshot(host: &Host, kernel: &mut Kernel) -> Result<Rc<Frozen>, String> {
+async fn first_snapshot(
+    context: &Context,
+    kernel: &mut Kernel,
+) -> Result<Rc<Frozen>, SnapshotError> {
     // The first rehearsal fills Python's caches. The second shows which pages every cell writes,
     // and wipes out the traces of both, so it runs whatever came of the first.
-    let _trial = rehearse(host, kernel).await;
-    let frozen = rehearse(host, kernel).await?;
-    let greeting = Greeting::new(Wake::Copy, None);
-    let woken = Kernel::wake(host, &frozen, greeting, new_collector(host)).await;
-    woken.map_err(|error| format!("a trial snapshot would not wake: {error}"))?;
+    let _trial = rehearse(context, kernel).await;
+    let frozen = rehearse(context, kernel).await?;
+    Kernel::wake(context, &frozen, Greeting::new(Wake::Copy, None), context.new_collector())
+        .await?;
     Ok(frozen)
 }
 
-async fn rehearse(host: &Host, kernel: &mut Kernel) -> Result<Rc<Frozen>, String> {
-    let (frozen, descriptor) = host.freezer.prepare().map_err(|error| error.to_string())?;
+async fn rehearse(context: &Context, kernel: &mut Kernel) -> Result<Rc<Frozen>, SnapshotError> {
+    let (frozen, descriptor) = context.freezer.prepare()?;
     let timeout = Some(Duration::from_secs(60));
     kernel.run(&json!({"do": "rehearse"}), Some(descriptor), timeout, None).await;
     frozen.ready().await?;

@@ -3,7 +3,7 @@
 mod wording;
 
 use std::collections::HashSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -11,7 +11,7 @@ pub(super) use takeback_files::Point as Moment;
 use takeback_files::{History, Options};
 
 use super::processes::{Processes, children};
-use takeback_wire::{FileChanges, Restored, Settings};
+use takeback_wire::{FileChanges, Loss, Restored, Settings};
 
 pub(super) struct Files {
     history: History,
@@ -116,9 +116,8 @@ impl Author {
         let id = self.id;
         match self.files.glance(move |history| history.since(id, &moment)).await {
             Ok(differences) => {
-                let mut clauses = wording::not_restored(&differences);
-                clauses.retain(|clause| !restored.not_restored.contains(clause));
-                restored.not_restored.extend(clauses);
+                let clauses = wording::not_restored(&differences).into_iter();
+                restored.losses.extend(clauses.map(|clause| Loss::File { clause }));
             }
             Err(_) if self.files.budget == 0 => {}
             Err(cause) => restored
@@ -136,14 +135,6 @@ impl Drop for Author {
             runtime.spawn_blocking(move || history.end(id));
         }
     }
-}
-
-/// Whether this is the kernel's note on a mapped file of the workspace. A restore of files has
-/// brought that back, or has said why not.
-pub(super) fn is_about_mapped_file(note: &str, workspace: &Path) -> bool {
-    let path = note.strip_prefix("the contents of ");
-    let path = path.and_then(|rest| rest.strip_suffix(", which is mapped as shared memory"));
-    path.is_some_and(|path| workspace.join(path).starts_with(workspace))
 }
 
 fn descendants(skipped: &HashSet<i32>) -> Vec<i32> {

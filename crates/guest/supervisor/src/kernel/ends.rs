@@ -29,6 +29,7 @@ pub(super) struct Ends {
     forward: mpsc::Sender<(Message, Vec<u8>)>,
     pub output: Rc<Collector>,
     pub last_words: RefCell<Vec<u8>>,
+    pub importing: RefCell<Option<String>>,
 }
 
 impl Ends {
@@ -47,6 +48,7 @@ impl Ends {
             forward,
             output,
             last_words: RefCell::default(),
+            importing: RefCell::default(),
         };
         Ok((Rc::new(ends), messages))
     }
@@ -102,6 +104,7 @@ impl Ends {
             Piece::Text { stderr, bytes } => self.output.print(stderr, bytes),
             Piece::Message { json, blob } => match serde_json::from_slice(json) {
                 Ok(Message::Output { output }) => self.output.show(output, json.len()),
+                Ok(Message::Importing { module }) => *self.importing.borrow_mut() = Some(module),
                 Ok(message) => drop(self.forward.try_send((message, blob))),
                 Err(error) => self
                     .output

@@ -23,11 +23,11 @@ use tokio::task::JoinHandle;
 pub(super) use self::ending::Ending;
 use self::ends::Ends;
 pub(super) use self::run::GRACE;
+use super::context::Context;
 use super::frozen::Frozen;
 use super::output::Collector;
 use super::processes::{Processes, Tracked};
-use super::sandbox::Host;
-use takeback_wire::{self, Output, Raised};
+use takeback_wire::{Access, FailedPreload, Loss, Output, Raised, Refusal, SnapshotError, clock};
 
 const BOOT: &str = include_str!("../../python/boot.py");
 static SOURCES: Dir = include_dir!("$CARGO_MANIFEST_DIR/python/takeback_kernel");
@@ -48,6 +48,10 @@ pub(super) struct Kernel {
 #[derive(Debug, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 enum Message {
+    /// A module of `--preload` is about to be imported.
+    Importing {
+        module: String,
+    },
     Ready(Ready),
     Woke(Woke),
     Output {
@@ -61,12 +65,12 @@ enum Message {
 #[derive(Debug, Deserialize)]
 pub(super) struct Ready {
     pub python: String,
-    pub failed_preloads: Vec<String>,
+    pub failed_preloads: Vec<FailedPreload>,
 }
 
 #[derive(Debug, Default, Deserialize)]
 pub(super) struct Woke {
-    pub notes: Vec<String>,
+    pub losses: Vec<Loss>,
     pub names: Vec<String>,
 }
 
@@ -99,49 +103,52 @@ impl Greeting {
 
 impl Kernel {
     /// Starts Python afresh.
-    pub(super) async fn spawn(host: &Host, output: Rc<Collector>) -> Result<(Self, Ready), String> {
-        let python = host.settings.python.display();
-        let mut kernel = Self::start_python(host, output.clone())
-            .map_err(|error| format!("Cannot run {python}: {error}"))?;
-        let modules = host.settings.modules.iter();
+    pub(super) async fn spawn(
+        context: &Context,
+        output: Rc<Collector>,
+    ) -> Result<(Self, Ready), Refusal> {
+        let python = context.settings.python.display();
+        let mut kernel = Self::start_python(context, output.clone())
+            .map_err(|error| Refusal::io(Access::Run, &python, &error))?;
+        let modules = context.settings.modules.iter();
         let mut sources = modules.map(|(path, source)| (path.clone(), source.as_str())).collect();
         collect_sources(&SOURCES, &mut sources);
         let library = takeback_snapshot::SHARED_OBJECT;
         let settings = takeback_wire::encode(
-            &json!({"sources": sources, "preload": host.settings.preload}),
+            &json!({"sources": sources, "preload": context.settings.preload}),
             library.len(),
         );
         // If Python has died already, its last words below say more than this error would.
         let _ = kernel.ends.send(&[&settings.unwrap_or_default(), library].concat(), None).await;
-        let _vigil = host.watchdog.vigil();
-        let message = kernel.next_message().await;
+        let _vigil = context.watchdog.vigil();
+        let after = context.settings.preload_timeout;
+        let Ok(message) = clock::timeout(after, kernel.next_message()).await else {
+            return Err(Refusal::StartTimedOut { module: kernel.ends.importing.take(), after });
+        };
         let (printed, _) = output.finish();
         match message {
             Some((Message::Ready(ready), _)) => Ok((kernel, ready)),
             _ => {
-                let how = kernel
-                    .describe_death(&host.settings.limits, "Python")
-                    .summary
-                    .unwrap_or_default();
-                Err(format!("{python} did not start. {how}\n{printed}").trim_end().to_owned())
+                let failure = kernel.died(kernel.death(), None).into();
+                Err(Refusal::PythonNotStarted { python: python.to_string(), failure, printed })
             }
         }
     }
 
     pub(super) async fn wake(
-        host: &Host,
+        context: &Context,
         frozen: &Frozen,
         mut greeting: Greeting,
         output: Rc<Collector>,
-    ) -> io::Result<(Self, Woke)> {
+    ) -> Result<(Self, Woke), SnapshotError> {
         for _ in 0..3 {
             let ([control, their_control], [reader, writer]) = plumbing()?;
             let before = Instant::now();
             let pid =
                 frozen.wake(greeting.purpose, [their_control.as_fd(), writer.as_fd()]).await?;
             drop((their_control, writer));
-            let process = host.processes.track_kernel(pid, before);
-            let mut kernel = Self::adopt(host, process, control, reader, output.clone())?;
+            let process = context.processes.track_kernel(pid, before);
+            let mut kernel = Self::adopt(context, process, control, reader, output.clone())?;
             let Greeting { seed, list_names, crashed_thread, .. } = greeting;
             let message =
                 json!({"seed": seed, "list_names": list_names, "crashed_thread": crashed_thread});
@@ -150,16 +157,20 @@ impl Kernel {
                 let _ = kernel.send(&message, None).await;
                 kernel.next_message().await
             };
-            match tokio::time::timeout(WAKE_DEADLINE, probe).await {
+            match clock::timeout(WAKE_DEADLINE, probe).await {
                 Ok(Some((Message::Woke(woke), _))) => return Ok((kernel, woke)),
                 Ok(_) => greeting.crashed_thread = kernel.crashed_thread(),
-                Err(_) => return Err(io::Error::other("its clone did not answer")),
+                Err(_) => return Err(SnapshotError::CloneDidNotAnswer),
             }
             if greeting.crashed_thread.is_none() {
                 break;
             }
         }
-        Err(io::Error::other("its clone died as it woke"))
+        Err(SnapshotError::CloneDied)
+    }
+
+    pub(super) fn pid(&self) -> i32 {
+        self.process.pid
     }
 
     pub(super) fn is_alive(&self) -> bool {
@@ -174,9 +185,9 @@ impl Kernel {
         (names, self.process.clone())
     }
 
-    fn start_python(host: &Host, output: Rc<Collector>) -> io::Result<Self> {
+    fn start_python(context: &Context, output: Rc<Collector>) -> io::Result<Self> {
         let ([control, their_control], [reader, writer]) = plumbing()?;
-        let settings = &host.settings;
+        let settings = &context.settings;
         let before = Instant::now();
         // The control socket goes in as standard input, and `boot.py` moves it.
         let child = Command::new(&settings.python)
@@ -192,8 +203,8 @@ impl Kernel {
             .stderr(Stdio::from(writer))
             .spawn()?;
         Self::adopt(
-            host,
-            host.processes.track_kernel(child.id() as i32, before),
+            context,
+            context.processes.track_kernel(child.id() as i32, before),
             control,
             reader,
             output,
@@ -201,7 +212,7 @@ impl Kernel {
     }
 
     fn adopt(
-        host: &Host,
+        context: &Context,
         process: Rc<Tracked>,
         control: OwnedFd,
         reader: OwnedFd,
@@ -211,7 +222,7 @@ impl Kernel {
         let _ = std::fs::write(format!("/proc/{}/oom_score_adj", process.pid), "1000");
         let (ends, messages) = Ends::new(control, reader, output)?;
         let reader = tokio::task::spawn_local(ends.clone().follow());
-        let processes = host.processes.clone();
+        let processes = context.processes.clone();
         Ok(Self { process, processes, ends, reader, messages, is_ended: false })
     }
 
@@ -239,6 +250,10 @@ impl Drop for Kernel {
         }
         self.reader.abort();
     }
+}
+
+pub(super) fn call_command(function: &str, arguments: &Value) -> Value {
+    json!({"do": "call", "function": function, "arguments": arguments})
 }
 
 /// A control socket and an output pipe, our end of each first.

@@ -5,17 +5,16 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 use serde_json::Value;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use takeback_wire::{Event, clock};
+use tokio::time::{Instant, sleep_until};
 
 use super::{Done, Ending, Kernel, Message};
-use crate::caller::{Caller, Wish};
+use crate::job::{Control, Job};
 use crate::processes::{kill, ticks_since_boot};
-use takeback_wire::Event;
 
 /// How long an interrupted cell has to stop.
 pub(crate) const GRACE: Duration = Duration::from_secs(1);
 const PROGRESS_EVERY: Duration = Duration::from_millis(500);
-const NEVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
 impl Kernel {
     /// With a `descriptor`, the kernel freezes a snapshot on it straight after its answer.
@@ -25,9 +24,9 @@ impl Kernel {
         command: &Value,
         descriptor: Option<OwnedFd>,
         timeout: Option<Duration>,
-        caller: Option<&mut Caller>,
+        job: Option<&Job>,
     ) -> Ending {
-        self.run_with_grace(command, descriptor, timeout, GRACE, caller).await
+        self.run_with_grace(command, descriptor, timeout, GRACE, job).await
     }
 
     /// `grace` is how long the command has to stop after its timeout.
@@ -37,68 +36,78 @@ impl Kernel {
         descriptor: Option<OwnedFd>,
         timeout: Option<Duration>,
         grace: Duration,
-        mut caller: Option<&mut Caller>,
+        job: Option<&Job>,
     ) -> Ending {
         while self.messages.try_recv().is_ok() {}
         let (started, now) = (ticks_since_boot(), Instant::now());
-        let mut deadline = now + timeout.unwrap_or(NEVER).min(NEVER);
+        let mut limit = timeout.unwrap_or(Duration::MAX);
+        let mut deadline = std::pin::pin!(clock::sleep(limit));
         let mut next_progress = now + PROGRESS_EVERY;
-        let (mut timed_out, mut interrupted) = (false, false);
-        if timeout_at(deadline + GRACE, self.send(command, descriptor)).await.is_err() {
-            return self.give_up(true).await;
+        let (mut timeout, mut interrupted) = (None, false);
+        let sending = clock::timeout(limit.saturating_add(GRACE), self.send(command, descriptor));
+        if sending.await.is_err() {
+            return self.give_up(Some(limit)).await;
         }
         let output = self.ends.output.clone();
         loop {
-            let wish = async {
-                match &mut caller {
-                    Some(caller) => caller.wish().await,
+            let control = async {
+                match job {
+                    Some(job) => job.next_control().await,
                     None => std::future::pending().await,
                 }
             };
             tokio::select! {
                 biased;
                 message = self.next_message() => match message {
-                    Some((Message::Done(done), blob)) => return Ending::Done { done: Box::new(Done { blob, ..done }), timed_out },
+                    Some((Message::Done(done), blob)) => return Ending::Done { done: Box::new(Done { blob, ..done }), timeout },
                     Some((Message::Stirred, _)) => return Ending::Stirred,
                     Some(_) => {}
                     None => return Ending::Died,
                 },
-                wish = wish => {
-                    if wish == Wish::Cancel {
+                control = control => match control {
+                    Control::Cancel => {
                         self.interrupt(started);
                         return Ending::Cancelled;
                     }
-                    if !std::mem::replace(&mut interrupted, true) {
-                        deadline = Instant::now() + GRACE;
+                    Control::Interrupt => {
+                        if !std::mem::replace(&mut interrupted, true) {
+                            deadline.set(clock::sleep(GRACE));
+                        }
+                        self.interrupt(started);
                     }
-                    self.interrupt(started);
-                }
-                () = sleep_until(deadline) => {
-                    if interrupted {
-                        return self.give_up(timed_out).await;
+                    Control::SetDeadline(_) if interrupted => {}
+                    Control::SetDeadline(left) => {
+                        let left = left.unwrap_or(Duration::MAX);
+                        limit = left.saturating_add(Duration::from_secs(now.elapsed().as_secs()));
+                        deadline.set(clock::sleep(left));
                     }
-                    (timed_out, interrupted, deadline) = (true, true, Instant::now() + grace);
-                    self.interrupt(started);
+                },
+                () = &mut deadline => {
+                    // An answer that is already in the pipe came in time.
+                    self.ends.drain();
+                    deadline.set(clock::sleep(grace));
+                    if self.messages.is_empty() {
+                        if interrupted {
+                            return self.give_up(timeout).await;
+                        }
+                        (timeout, interrupted) = (Some(limit), true);
+                        self.interrupt(started);
+                    }
                 }
                 () = sleep_until(next_progress) => {
                     next_progress = Instant::now() + PROGRESS_EVERY;
-                    if let Some(caller) = &mut caller {
-                        caller.tell(Event::Progress(output.latest_line())).await;
-                    }
+                    job.inspect(|job| job.log.push(&Event::Progress(output.latest_line())));
                 }
-                () = output.queued.notified() => if let Some(caller) = &mut caller {
-                    caller.forward(&output).await;
-                },
+                () = output.queued.notified() => {
+                    job.inspect(|job| job.forward(&output));
+                }
             }
         }
     }
 
     /// Gives an interrupted cell its moment to stop, for when there is no snapshot to go back to.
     pub(crate) async fn has_stopped(&mut self) -> bool {
-        matches!(
-            tokio::time::timeout(GRACE, self.next_message()).await,
-            Ok(Some((Message::Done(_), _)))
-        )
+        matches!(clock::timeout(GRACE, self.next_message()).await, Ok(Some((Message::Done(_), _))))
     }
 
     /// Subprocesses of earlier cells, such as a server, are left alone.
@@ -115,7 +124,7 @@ impl Kernel {
     }
 
     /// Has Python write down where it is, which it does even from inside a C call.
-    async fn give_up(&mut self, timed_out: bool) -> Ending {
+    async fn give_up(&mut self, timeout: Option<Duration>) -> Ending {
         self.process.signal(Signal::STKFLT);
         let mut heard = 0;
         for _ in 0..40 {
@@ -125,6 +134,6 @@ impl Kernel {
                 break;
             }
         }
-        Ending::Hung { timed_out }
+        Ending::Hung { timeout }
     }
 }

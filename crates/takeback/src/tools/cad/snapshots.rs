@@ -3,7 +3,8 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
-use takeback_wire::{Point, Reason};
+use takeback_session::Reason;
+use takeback_wire::Point;
 
 use super::choice::choose;
 use super::job::Job;

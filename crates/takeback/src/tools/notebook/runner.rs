@@ -147,7 +147,7 @@ impl Runner {
             return remote.run(context, code, step, notes, record).await;
         }
         let (timeout, on_error) = (Some(context.timeout), context.on_error);
-        let cell = Cell { code: code.into(), timeout, on_error, rich: true, silent: false };
+        let cell = Cell { code: code.into(), timeout, on_error, rich: true, ..Cell::default() };
         let run = cells::run(&context.session, cell, Some(step), drop, &mut record);
         let Some(outcome) = context.cancelled.run_until_cancelled(run).await.transpose()? else {
             record(Event::failure("Cancelled", "the cell was stopped"));

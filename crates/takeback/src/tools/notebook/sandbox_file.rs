@@ -7,8 +7,7 @@ use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use takeback_notebook::{Error, MAX_NOTEBOOK_BYTES, Result, Stamp, Store};
-use takeback_session::Session;
-use takeback_wire::Reason;
+use takeback_session::{Reason, Session};
 
 pub(super) struct SandboxFile {
     session: Session,

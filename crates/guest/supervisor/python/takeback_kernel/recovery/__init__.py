@@ -14,8 +14,8 @@ from .children import Children, note_children, watch_children
 __all__ = ["note_children", "recover", "reseed", "watch_children", "working_folder"]
 
 
-def recover(woken: Woken, earlier: Children, folder: str | None) -> list[str]:
-    """Returns what could not be restored, a clause each."""
+def recover(woken: Woken, earlier: Children, folder: str | None) -> list[dict[str, str]]:
+    """Returns what could not be restored."""
     # First, and without any I/O, so that other threads have had no turn yet.
     orphans = children.disown(earlier)
     threading.main_thread()._native_id = os.getpid()  # type: ignore[attr-defined]
@@ -29,10 +29,10 @@ def recover(woken: Woken, earlier: Children, folder: str | None) -> list[str]:
             os.chdir(folder)
     if woken.purpose not in (REPLACE, BRANCH):
         return []
-    notes = handles.mend(woken.losses)
+    losses = handles.mend(woken.losses)
     if woken.purpose == BRANCH:
-        notes += [f"subprocess {name} stays with the parent session" for name in orphans]
-    return notes
+        losses += [{"kind": "subprocess_stays", "name": name} for name in orphans]
+    return losses
 
 
 def working_folder() -> str | None:

@@ -1,4 +1,4 @@
-"""Acts on the descriptors that a wake could not restore as they were, and words the losses."""
+"""Acts on the descriptors that a wake could not restore as they were, and lists the losses."""
 
 import gc
 import io
@@ -11,20 +11,11 @@ from typing import Any
 from .. import snapshot
 from ..snapshot import Loss
 
-_WORDING = {
-    "appended": "{} was written",
-    "changed": "{} has changed, so its handle is closed: open or connect to it again",
-    "locked": "another process has locked {}, so its handle is closed",
-    "left": "{} stays open in the parent session only",
-    "closed": "the connection to {} is closed",
-    "unbound": "{} is in use, so its socket is closed",
-    "mapping": "the contents of {}, which is mapped as shared memory",
-}
-_OTHER_PROCESS = {"pipe": "a pipe to another process", "socket": "a socket to another process"}
+_SUBJECTS = {"closed": "what", "unbound": "address"}
 
 
-def mend(losses: list[Loss]) -> list[str]:
-    notes, disabled = [], set()
+def mend(losses: list[Loss]) -> list[dict[str, str]]:
+    listed, disabled = [], set()
     for kind, descriptor, subject in losses:
         if kind == "appended":
             old_size, _, subject = subject.partition(" ")
@@ -34,14 +25,11 @@ def mend(losses: list[Loss]) -> list[str]:
             continue
         elif kind in ("changed", "locked", "left"):
             disabled.add(subject)
-        if kind == "closed" and (subject in _OTHER_PROCESS or subject.startswith(("/dev", "anon"))):
-            notes.append(f"{_OTHER_PROCESS.get(subject, subject)} is closed")
-        else:
-            notes.append(_WORDING[kind].format(_relative(subject)))
+        listed.append({"kind": kind, _SUBJECTS.get(kind, "path"): _relative(subject)})
     if disabled:
         _close_sqlite(disabled)
         _close_duckdb(disabled)
-    return list(dict.fromkeys(notes))
+    return listed
 
 
 def _drop_repeated_writes(descriptor: int, old_size: int) -> None:

@@ -1,0 +1,133 @@
+//! Starts a job in a branch, and reads its log into a reply.
+
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use takeback_sandbox::Report;
+use takeback_wire::{self as wire, JobId, Operation, Output, Request};
+use tokio::sync::Notify;
+
+use crate::error::{Error, Result};
+use crate::exchange::Exchange;
+use crate::outcome::Outcome;
+use crate::wording::note::note;
+
+/// A job whose answer has not come yet. Dropping this cancels it.
+pub struct Running {
+    exchange: Exchange,
+    job: JobId,
+    branch: u32,
+    report: Report,
+    interrupter: Interrupter,
+    is_answered: bool,
+}
+
+pub enum Event<T = Outcome> {
+    /// The cell's turn has come, and this is the number that it will get.
+    Running {
+        number: u32,
+    },
+    Output(Output),
+    Answer(T),
+}
+
+/// Stops a running cell as Jupyter's button does: its effects stay, if it stops within a second.
+#[derive(Clone, Default)]
+pub struct Interrupter(Arc<Notify>);
+
+impl Running {
+    pub fn interrupter(&self) -> Interrupter {
+        self.interrupter.clone()
+    }
+
+    /// Not safe to cancel and call again.
+    pub async fn next(&mut self) -> Result<Event> {
+        Ok(match self.event().await?.0 {
+            Event::Running { number } => Event::Running { number },
+            Event::Output(output) => Event::Output(output),
+            Event::Answer(outcome) => Event::Answer(self.word(outcome)),
+        })
+    }
+
+    pub(crate) async fn start(
+        mut exchange: Exchange,
+        branch: u32,
+        operation: Operation,
+        report: Report,
+    ) -> Result<Self> {
+        let job = exchange.sandbox.new_job_id();
+        exchange.queue(&Request::Start { job, branch, operation })?;
+        let interrupter = Interrupter::default();
+        let mut running = Self { exchange, job, branch, report, interrupter, is_answered: false };
+        running.exchange.ask(&Request::Watch { job, cursor: 0 }).await?;
+        Ok(running)
+    }
+
+    pub(crate) async fn outcome(mut self) -> Result<(Outcome, Vec<u8>)> {
+        let (outcome, blob) = self.answer().await?;
+        Ok((self.word(outcome), blob))
+    }
+
+    pub(crate) async fn answer<T: DeserializeOwned>(&mut self) -> Result<(T, Vec<u8>)> {
+        loop {
+            if let (Event::Answer(answer), blob) = self.event().await? {
+                return Ok((answer, blob));
+            }
+        }
+    }
+
+    async fn event<T: DeserializeOwned>(&mut self) -> Result<(Event<T>, Vec<u8>)> {
+        let (job, interrupts) = (self.job, &self.interrupter.0);
+        let interrupt = || async move {
+            interrupts.notified().await;
+            Request::Interrupt { job }
+        };
+        loop {
+            let (event, blob) = self.exchange.receive_or(&interrupt).await?;
+            self.is_answered = matches!(event, wire::Event::Answer(_) | wire::Event::Refused(_));
+            let event = match event {
+                wire::Event::Running { number } => Event::Running { number },
+                wire::Event::Output(output) => Event::Output(output),
+                wire::Event::Skipped { .. } => Event::Output(Output::Stream {
+                    stderr: true,
+                    text: "\n[Output cut here: it came faster than it could be sent.]\n".to_owned(),
+                }),
+                wire::Event::Answer(answer) => Event::Answer(answer),
+                wire::Event::Refused(refusal) => return Err(Error::Refused(refusal.into())),
+                wire::Event::Progress(line) => {
+                    (self.report)(&format!("{line:.200}"));
+                    continue;
+                }
+                wire::Event::Note(urgent) => {
+                    self.exchange.sandbox.urgent_notes.add(Some(self.branch), note(urgent));
+                    continue;
+                }
+            };
+            return Ok((event, blob));
+        }
+    }
+
+    fn word(&self, outcome: wire::Outcome) -> Outcome {
+        let (mut outcome, sandbox) = (Outcome::from(outcome), &self.exchange.sandbox);
+        // A tool that asked for a value makes its own reply, which has no place for notes.
+        if outcome.value.is_null() {
+            outcome.notes.splice(..0, sandbox.urgent_notes.take(self.branch));
+            outcome.notes.extend(sandbox.notes.take(self.branch));
+        }
+        outcome
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if !self.is_answered {
+            self.exchange.close_with(Request::Cancel { job: self.job });
+        }
+    }
+}
+
+impl Interrupter {
+    pub fn interrupt(&self) {
+        self.0.notify_one();
+    }
+}

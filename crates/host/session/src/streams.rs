@@ -1,0 +1,81 @@
+//! Serves the streams that a guest opens.
+
+use std::io;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use takeback_sandbox::network::{self, Rules};
+use takeback_wire::{Header, Level, LogLine, MAX_STREAMS, Receiver, Stream, StreamKind};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use crate::notes::Notes;
+
+const MAX_LOG_LINES: u32 = 200;
+const LOG_PERIOD: Duration = Duration::from_secs(60);
+
+pub(crate) struct Streams {
+    sandbox: String,
+    network: Option<Arc<Rules>>,
+    notes: Notes,
+    /// When this period of the log began, and how many lines have come in it.
+    logged: Mutex<(Instant, u32)>,
+}
+
+impl Streams {
+    pub(crate) fn new(sandbox: String, network: Option<Arc<Rules>>, notes: Notes) -> Arc<Self> {
+        Arc::new(Self { sandbox, network, notes, logged: Mutex::new((Instant::now(), 0)) })
+    }
+
+    pub(crate) async fn serve(self: Arc<Self>, mut streams: mpsc::UnboundedReceiver<Stream>) {
+        // Dropped with the link, which closes every connection that the sandbox had.
+        let mut serving = JoinSet::new();
+        while let Some(stream) = streams.recv().await {
+            while serving.try_join_next().is_some() {}
+            if serving.len() < 2 * MAX_STREAMS {
+                serving.spawn(self.clone().serve_one(stream));
+            }
+        }
+    }
+
+    async fn serve_one(self: Arc<Self>, mut stream: Stream) -> io::Result<()> {
+        let Header { kind, branch, cell } = Receiver(&mut stream).receive_small().await?;
+        match kind {
+            StreamKind::Network => {
+                tracing::trace!(sandbox = self.sandbox, branch, cell, "A connection");
+                let Some(rules) = self.network.clone() else { return Ok(()) };
+                let notes = self.notes.clone();
+                network::serve(stream, rules, move |refusal| {
+                    notes.add(branch, refusal.to_string())
+                })
+                .await;
+                Ok(())
+            }
+            StreamKind::Log => loop {
+                self.log(Receiver(&mut stream).receive_small().await?);
+            },
+        }
+    }
+
+    fn log(&self, LogLine { level, text }: LogLine) {
+        let (began, count) = &mut *self.logged.lock().unwrap_or_else(PoisonError::into_inner);
+        if began.elapsed() > LOG_PERIOD {
+            (*began, *count) = (Instant::now(), 0);
+        }
+        *count = count.saturating_add(1);
+        let sandbox = &self.sandbox;
+        if *count == MAX_LOG_LINES + 1 {
+            tracing::warn!("Sandbox {sandbox} logs too much, so some of its lines are left out");
+        } else if *count <= MAX_LOG_LINES {
+            // A line break must not let a guest forge a line of ours.
+            let text = text.chars().take(LogLine::MAX_CHARACTERS);
+            let text: String =
+                text.map(|each| if each.is_control() { ' ' } else { each }).collect();
+            match level {
+                Level::Debug => tracing::debug!("Sandbox {sandbox}: {text}"),
+                Level::Info => tracing::info!("Sandbox {sandbox}: {text}"),
+                Level::Warning => tracing::warn!("Sandbox {sandbox}: {text}"),
+            }
+        }
+    }
+}

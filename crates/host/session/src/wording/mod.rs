@@ -1,0 +1,6 @@
+//! Puts the guest's typed outcomes into words. Nothing else does.
+
+pub(crate) mod failure;
+pub(crate) mod note;
+pub(crate) mod refusal;
+pub(crate) mod state;

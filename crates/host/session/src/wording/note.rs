@@ -1,0 +1,60 @@
+//! What a reply tells that its own cell did not cause.
+
+use takeback_wire::{Cancellation, FailedPreload, Note};
+
+use super::failure::Failure;
+use super::state::{self, Restored, snapshot_error};
+
+pub(crate) fn note(note: Note) -> String {
+    match note {
+        Note::NoSnapshot { label, cause } => format!(
+            "There is no snapshot of the state {} ({}), so a crash or an undo goes further back.",
+            state::label(label),
+            snapshot_error(&cause)
+        ),
+        Note::NoRollback => {
+            "There was no snapshot to go back to, so the cell's effects stay.".to_owned()
+        }
+        Note::EndedBetweenCells { failure, restored } => {
+            let how =
+                failure.and_then(|failure| Failure::of("background work", failure, None).summary);
+            let (how, restored) = (how.unwrap_or_default(), Restored::from(restored));
+            format!("Between cells, Python ended. {how} {restored}")
+        }
+        Note::BackgroundBlocked { restored } => format!(
+            "Background work blocked or crashed Python, so it was ended. {}",
+            Restored::from(restored)
+        ),
+        Note::UndoStepsDropped { dropped, left } => format!(
+            "To stay within the memory limit (--memory), undo steps were dropped, oldest first: {dropped} of {}.",
+            dropped.saturating_add(left)
+        ),
+        Note::Cancelled { result } => cancellation(result),
+        Note::Files { sentence } => sentence,
+    }
+}
+
+pub(crate) fn failed_preload(FailedPreload { module, name, message }: &FailedPreload) -> String {
+    format!("Could not preload '{module}': {name}: {message}")
+}
+
+fn cancellation(result: Cancellation) -> String {
+    const TOO_LATE: &str = "The cancelled call had gone too far to stop";
+    match result {
+        Cancellation::TakenBack(restored) => {
+            format!("The cancelled call was taken back. {}", Restored::from(restored))
+        }
+        Cancellation::Stopped => {
+            "The cancelled cell was stopped. There was no snapshot, so its effects stay.".to_owned()
+        }
+        Cancellation::Finished(label) => format!(
+            "{TOO_LATE}, so its effects stay: this is the state as of {}. `undo` takes it back.",
+            state::moment(label)
+        ),
+        Cancellation::Restored(restored) => {
+            format!("{TOO_LATE}, and the restore was completed. {}", Restored::from(restored))
+        }
+        Cancellation::Saved(name) => format!("{TOO_LATE}, and snapshot '{name}' was saved."),
+        Cancellation::Deleted(name) => format!("{TOO_LATE}, and snapshot '{name}' was deleted."),
+    }
+}

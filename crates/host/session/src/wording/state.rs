@@ -1,0 +1,131 @@
+//! States, and what came of going back to one.
+
+use std::collections::HashSet;
+use std::fmt;
+
+use takeback_wire::{self as wire, Label, Loss, SnapshotError, list};
+
+#[derive(Clone, Debug)]
+pub struct Restored {
+    pub state: u64,
+    /// Whether the state asked for would not wake, so that this is an older one.
+    pub fell_back: bool,
+    /// A clause each.
+    pub not_restored: Vec<String>,
+    report: String,
+}
+
+impl From<wire::Restored> for Restored {
+    fn from(restored: wire::Restored) -> Self {
+        let mut report = match (restored.label.map(label), &restored.fell_back) {
+            (None, _) => "There was no snapshot to go back to, so Python was started again and all variables are lost.".to_owned(),
+            (Some(label), Some(cause)) => format!(
+                "The right snapshot would not wake: {}. State restored to {label}, which is older.",
+                snapshot_error(cause)
+            ),
+            (Some(label), None) => format!("State restored to {label}."),
+        };
+        if !restored.removed_variables.is_empty() {
+            report += &format!(" Variables removed: {}.", list(&restored.removed_variables, ", "));
+        }
+        let not_restored = losses(&restored.losses);
+        if !not_restored.is_empty() {
+            report += &format!(" Not restored: {}.", list(&not_restored, "; "));
+        }
+        for sentence in &restored.files {
+            report += &format!("\n{sentence}");
+        }
+        Self {
+            state: restored.state,
+            fell_back: restored.fell_back.is_some(),
+            not_restored,
+            report,
+        }
+    }
+}
+
+impl fmt::Display for Restored {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(&self.report)
+    }
+}
+
+/// Follows "restored to" and "the state".
+pub(crate) fn label(label: Label) -> String {
+    match label {
+        Label::AfterCell(_) | Label::AfterCall(1..) => format!("after {}", moment(label)),
+        _ => moment(label),
+    }
+}
+
+/// Follows "as of".
+pub(crate) fn moment(label: Label) -> String {
+    match label {
+        Label::CleanStart => "the clean start".to_owned(),
+        Label::AfterCell(cell) => format!("cell {cell}"),
+        Label::AfterCall(0) => "before cell 1".to_owned(),
+        Label::AfterCall(cell) => format!("the call that followed cell {cell}"),
+    }
+}
+
+/// A clause for each, without repeats.
+pub(crate) fn losses(losses: &[Loss]) -> Vec<String> {
+    let mut seen = HashSet::new();
+    losses.iter().map(loss).filter(|clause| seen.insert(clause.clone())).collect()
+}
+
+pub(crate) fn snapshot_error(error: &SnapshotError) -> &str {
+    match error {
+        SnapshotError::Disabled => "takeback was started with --no-snapshots",
+        SnapshotError::Unsupported => {
+            "their library needs glibc on x86-64, and leave to run code from memory"
+        }
+        SnapshotError::ThreadWouldNotPause => "a thread would not pause",
+        SnapshotError::NotTaken => "Python did not take it",
+        SnapshotError::Gone => "its process has ended",
+        SnapshotError::CloneDidNotAnswer => "its clone did not answer",
+        SnapshotError::CloneDied => "its clone died as it woke",
+        SnapshotError::Os(error) => error,
+    }
+}
+
+fn loss(loss: &Loss) -> String {
+    match loss {
+        Loss::Appended { path } => format!("{path} was written"),
+        Loss::Changed { path } => {
+            format!("{path} has changed, so its handle is closed: open or connect to it again")
+        }
+        Loss::Locked { path } => {
+            format!("another process has locked {path}, so its handle is closed")
+        }
+        Loss::Left { path } => format!("{path} stays open in the parent session only"),
+        Loss::Mapping { path } => {
+            format!("the contents of {path}, which is mapped as shared memory")
+        }
+        Loss::Unbound { address } => format!("{address} is in use, so its socket is closed"),
+        Loss::Closed { what } => match what.as_str() {
+            "pipe" | "socket" => format!("a {what} to another process is closed"),
+            _ if what.starts_with("/dev") || what.starts_with("anon") => {
+                format!("{what} is closed")
+            }
+            _ => format!("the connection to {what} is closed"),
+        },
+        Loss::SubprocessesEnded { names } => {
+            let mut kinds = names.clone();
+            kinds.sort();
+            kinds.dedup();
+            match names.as_slice() {
+                [name] => format!("subprocess {name} was ended"),
+                _ => format!("{} subprocesses were ended ({})", names.len(), list(&kinds, ", ")),
+            }
+        }
+        Loss::SubprocessStays { name } => {
+            format!("subprocess {name} stays with the parent session")
+        }
+        Loss::ThreadStopped => "the thread that crashed, which was stopped".to_owned(),
+        Loss::TasksCancelled => {
+            "the background tasks, which were cancelled as one crashed".to_owned()
+        }
+        Loss::File { clause } => clause.clone(),
+    }
+}

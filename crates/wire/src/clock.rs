@@ -1,0 +1,48 @@
+//! Deadlines on a clock that stands still while this process is stopped or its machine suspended.
+//!
+//! Nobody could have answered during such a pause, so it must not count against them.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+const TICK: Duration = Duration::from_secs(1);
+
+/// The time that [`timeout`] allowed has passed.
+#[derive(Debug)]
+pub struct Elapsed;
+
+/// Counts from the first time that it is polled.
+pub async fn sleep(mut left: Duration) {
+    while !left.is_zero() {
+        let (tick, before) = (left.min(TICK), Instant::now());
+        tokio::time::sleep(tick).await;
+        left = left.saturating_sub(counted(tick, before.elapsed()));
+    }
+}
+
+pub async fn timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Result<T, Elapsed> {
+    tokio::select! {
+        biased;
+        done = work => Ok(done),
+        () = sleep(limit) => Err(Elapsed),
+    }
+}
+
+impl From<Elapsed> for std::io::Error {
+    fn from(_: Elapsed) -> Self {
+        std::io::ErrorKind::TimedOut.into()
+    }
+}
+
+/// A tick that ends far too late held a pause. None of it counts, so that what came during the
+/// pause is read before any deadline passes.
+fn counted(asked: Duration, elapsed: Duration) -> Duration {
+    if elapsed > asked + TICK { Duration::ZERO } else { elapsed }
+}
+
+#[test]
+fn a_pause_does_not_count_and_a_busy_moment_does() {
+    assert_eq!(counted(TICK, Duration::from_secs(130)), Duration::ZERO);
+    assert_eq!(counted(TICK, Duration::from_millis(1300)), Duration::from_millis(1300));
+}

@@ -1,0 +1,92 @@
+//! States, and what comes of going back to one.
+
+use serde::{Deserialize, Serialize};
+
+/// Where a state stands among the cells.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Label {
+    CleanStart,
+    AfterCell(u32),
+    /// After a step that took no number, when this many cells had had one.
+    AfterCall(u32),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Restored {
+    pub state: u64,
+    /// None if no snapshot was left and Python started afresh.
+    pub label: Option<Label>,
+    /// Why the state asked for would not wake, if this is an older one.
+    pub fell_back: Option<SnapshotError>,
+    pub losses: Vec<Loss>,
+    pub removed_variables: Vec<String>,
+    /// What became of the files, a sentence each.
+    pub files: Vec<String>,
+}
+
+/// Something that a restore or a fork could not bring along.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Loss {
+    /// An open file has grown at its end. The handle works.
+    Appended {
+        path: String,
+    },
+    /// An open file has changed otherwise, so the handle is disabled.
+    Changed {
+        path: String,
+    },
+    /// Another process has the lock now, so the handle is disabled.
+    Locked {
+        path: String,
+    },
+    /// The parent of a branch keeps the handle.
+    Left {
+        path: String,
+    },
+    /// A writable shared mapping, whose contents no snapshot holds.
+    Mapping {
+        path: String,
+    },
+    /// A socket could not be bound again.
+    Unbound {
+        address: String,
+    },
+    /// `pipe`, `socket`, the path of a device, or the address of a connection's other end.
+    Closed {
+        what: String,
+    },
+    SubprocessesEnded {
+        names: Vec<String>,
+    },
+    /// The parent of a branch keeps the subprocess.
+    SubprocessStays {
+        name: String,
+    },
+    ThreadStopped,
+    TasksCancelled,
+    File {
+        clause: String,
+    },
+}
+
+/// Why there is no snapshot, or why one would not wake.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum SnapshotError {
+    /// By `--no-snapshots`.
+    Disabled,
+    Unsupported,
+    ThreadWouldNotPause,
+    NotTaken,
+    /// Its process has ended, or was dropped to free memory.
+    Gone,
+    CloneDidNotAnswer,
+    CloneDied,
+    Os(String),
+}
+
+impl From<std::io::Error> for SnapshotError {
+    fn from(error: std::io::Error) -> Self {
+        Self::Os(error.to_string())
+    }
+}
