@@ -3,6 +3,8 @@
 import re
 from collections import defaultdict
 
+USE = re.compile(r"^\s*(?:pub(?:\(\w+\))? )?use ([^;]+);", re.MULTILINE)
+
 
 def imports_between_siblings(source):
     """Maps each module under the folder `source` to the siblings that it, or a part of it, uses."""
@@ -16,7 +18,7 @@ def imports_between_siblings(source):
     }
     graph = defaultdict(set)
     for module, code in files.items():
-        used = [path for tree in re.findall(r"\buse ([^;]+);", code) for path in leaves(tree)]
+        used = [path for tree in USE.findall(code) for path in leaves(tree)]
         used += [path.split("::") for path in re.findall(r"\b(?:crate|super)(?:::\w+)+", code)]
         for path in used:
             target = defining_module(absolute(path, module, files), files, exported)

@@ -59,7 +59,7 @@ def test_no_modules_import_each_other_in_a_circle(manifest):
 
 def test_a_circle_is_found_through_a_part_and_a_public_name(tmp_path):
     (tmp_path / "b").mkdir()
-    (tmp_path / "lib.rs").write_text("mod a; mod b; pub use a::{First, Second};")
+    (tmp_path / "lib.rs").write_text("mod a;\nmod b;\npub use a::{First, Second};")
     (tmp_path / "a.rs").write_text("use crate::{b::{self, Third}};")
     (tmp_path / "b/mod.rs").write_text("mod part;")
     (tmp_path / "b/part.rs").write_text("use std::fs; // use crate::First;")
