@@ -46,8 +46,7 @@ impl App {
         mut surroundings: Surroundings,
     ) -> anyhow::Result<Arc<Self>> {
         let kind = options.sandbox_kind();
-        let cluster =
-            (kind == SandboxKind::Kubernetes).then(|| kubernetes::cluster(&options)).transpose()?;
+        let cluster = (kind == SandboxKind::Kubernetes).then(|| cluster(&options)).transpose()?;
         surroundings.hidden.extend(cluster.iter().flat_map(Cluster::credentials).cloned());
         let toolbox = toolbox(&options)?;
         let workspace = options.workspace.as_deref().map(open_workspace).transpose()?;
@@ -141,6 +140,23 @@ pub(crate) fn toolbox(options: &Options) -> anyhow::Result<Toolbox> {
     Ok(toolbox)
 }
 
+/// Refuses flags that a pod cannot honour, and then finds the cluster.
+fn cluster(options: &Options) -> anyhow::Result<Cluster> {
+    let in_image = "put it in the image with `takeback build`";
+    let in_volume = "mount a volume with --kubernetes-pod-patch, or use upload_file";
+    for (flag, is_given, fix) in [
+        ("--python", options.python.is_some(), in_image),
+        ("--with", !options.packages.is_empty(), in_image),
+        ("--workspace", options.workspace.is_some(), in_volume),
+        ("--container-bind", !options.binds.is_empty(), in_volume),
+    ] {
+        if is_given {
+            bail!("{flag} does not work with --sandbox kubernetes: {fix}");
+        }
+    }
+    kubernetes::cluster(&options.kubernetes)
+}
+
 fn backend(
     options: &Options,
     settings: Settings,
@@ -153,7 +169,8 @@ fn backend(
         }
         SandboxKind::Docker => Arc::new(takeback_sandbox::Docker::new(settings, tag)?),
         SandboxKind::Kubernetes => {
-            Arc::new(kubernetes::backend(cluster.context("no cluster")?, options, settings)?)
+            let cluster = cluster.context("no cluster")?;
+            Arc::new(kubernetes::backend(cluster, &options.kubernetes, tag, settings)?)
         }
         SandboxKind::Local => Arc::new(takeback_sandbox::Local::new(settings)?),
         SandboxKind::None => Arc::new(takeback_sandbox::Unconfined::new(settings)?),

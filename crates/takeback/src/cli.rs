@@ -33,7 +33,7 @@ enum Command {
     Completions { shell: clap_complete::Shell },
     /// Use takeback as a Jupyter kernel.
     #[command(subcommand)]
-    Kernel(crate::jupyter::Command),
+    Kernel(crate::kernel_command::Command),
     /// Show what works on this machine, and the fix for what does not.
     Doctor(Box<Options>),
     /// Build the image for `--sandbox docker`.
@@ -73,7 +73,9 @@ pub(crate) fn run() -> anyhow::Result<ExitCode> {
             Cli::parse_from(["takeback".into(), "mcp".into()].iter().chain(&options.flags));
             on_one_thread(crate::demo::run(options))?;
         }
-        Command::Kernel(command) => on_one_thread(crate::jupyter::run(command))?,
+        Command::Kernel(command) => {
+            on_one_thread(crate::kernel_command::run(command, Cli::command()))?
+        }
         Command::Doctor(options) => return on_one_thread(crate::doctor::run(*options)),
         Command::Build(options) => crate::images::build(options)?,
         Command::Cleanup(options) => on_one_thread(crate::images::clean_up(options))?,

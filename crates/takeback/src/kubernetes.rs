@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use clap::Args;
 use takeback_sandbox::{Cluster, Kubernetes, PodSettings, Settings};
 
-use crate::options::{Options, size};
+use crate::units::size;
 
 /// The server's own memory says nothing about a node's.
 pub(crate) const DEFAULT_MEMORY: u64 = 2 << 30;
@@ -30,32 +30,19 @@ pub(crate) struct KubernetesOptions {
     kubernetes_pod_patch: Option<PathBuf>,
 }
 
-/// Refuses flags that a pod cannot honour, and then finds the cluster.
-pub(crate) fn cluster(options: &Options) -> anyhow::Result<Cluster> {
-    let in_image = "put it in the image with `takeback build`";
-    let in_volume = "mount a volume with --kubernetes-pod-patch, or use upload_file";
-    for (flag, is_given, fix) in [
-        ("--python", options.python.is_some(), in_image),
-        ("--with", !options.packages.is_empty(), in_image),
-        ("--workspace", options.workspace.is_some(), in_volume),
-        ("--container-bind", !options.binds.is_empty(), in_volume),
-    ] {
-        if is_given {
-            bail!("{flag} does not work with --sandbox kubernetes: {fix}");
-        }
-    }
-    Cluster::find(options.kubernetes.kubernetes_namespace.as_deref())
+pub(crate) fn cluster(flags: &KubernetesOptions) -> anyhow::Result<Cluster> {
+    Cluster::find(flags.kubernetes_namespace.as_deref())
 }
 
 pub(crate) fn backend(
     cluster: Cluster,
-    options: &Options,
+    flags: &KubernetesOptions,
+    image: Option<String>,
     settings: Settings,
 ) -> anyhow::Result<Kubernetes> {
-    let flags = &options.kubernetes;
     let patch = flags.kubernetes_pod_patch.as_deref().map(PodSettings::read_patch).transpose()?;
     let choices = PodSettings {
-        image: options.container_tag.clone().context(
+        image: image.context(
             "--sandbox kubernetes needs --container-tag: an image made by `takeback build`, \
              where the cluster can pull it",
         )?,

@@ -9,6 +9,7 @@ mod doctor;
 mod host_files;
 mod images;
 mod jupyter;
+mod kernel_command;
 mod kubernetes;
 mod logging;
 mod magic;
@@ -19,6 +20,7 @@ mod policy_commands;
 mod proxy;
 mod serve;
 mod tools;
+mod units;
 
 use std::process::ExitCode;
 

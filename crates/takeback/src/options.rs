@@ -7,6 +7,7 @@ use takeback_sandbox::Bind;
 use takeback_sandbox::network::{Allowed, Mode};
 
 use crate::policy::PolicyOptions;
+use crate::units::size;
 
 #[derive(Args, Clone)]
 pub(crate) struct Options {
@@ -124,20 +125,6 @@ impl Options {
     }
 }
 
-/// Reads a size such as `512M`, `4G` or `1.5GiB`. The units are powers of 1024.
-pub(crate) fn size(text: &str) -> Result<u64, String> {
-    let upper = text.trim().to_ascii_uppercase();
-    let bare = upper.strip_suffix('B').unwrap_or(&upper);
-    let bare = bare.strip_suffix('I').unwrap_or(bare);
-    let unit =
-        "KMGT".chars().zip(1..).find_map(|(unit, power)| Some((bare.strip_suffix(unit)?, power)));
-    let (number, power) = unit.unwrap_or((bare, 0));
-    match number.trim().parse::<f64>().map(|number| number * 1024f64.powi(power)) {
-        Ok(bytes) if (0.0..1e18).contains(&bytes) => Ok(bytes as u64),
-        _ => Err("expected a size such as 512M or 4G".to_owned()),
-    }
-}
-
 fn memory_size(text: &str) -> Result<u64, String> {
     match size(text)? {
         bytes if bytes < 64 << 20 => {
@@ -155,21 +142,4 @@ fn module_name(text: &str) -> Result<String, String> {
         return Ok(text.to_owned());
     }
     Err("expected the name that `import` takes, such as sklearn or matplotlib.pyplot".to_owned())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn sizes_take_the_usual_spellings() {
-        for (text, bytes) in
-            [("512M", 512 << 20), ("4g", 4 << 30), ("1.5GiB", 3 << 29), ("2 kb", 2048), ("7", 7)]
-        {
-            assert_eq!(size(text), Ok(bytes), "{text}");
-        }
-        for text in ["", "G", "-1G", "lots", "nan", "inf", "1X"] {
-            assert!(size(text).is_err(), "{text}");
-        }
-    }
 }

@@ -19,7 +19,7 @@ use crate::magic::Magic;
 const PAYLOAD: &str = "application/vnd.takeback.payload+json";
 const LOOK_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(super) struct SessionEngine {
+pub(crate) struct SessionEngine {
     session: Session,
     interrupted: Notify,
     history: Mutex<History>,
@@ -44,7 +44,7 @@ struct Seen {
 }
 
 impl SessionEngine {
-    pub(super) fn new(session: Session) -> Self {
+    pub(crate) fn new(session: Session) -> Self {
         Self { session, interrupted: Notify::new(), history: Mutex::default() }
     }
 

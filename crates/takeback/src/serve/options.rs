@@ -6,7 +6,8 @@ use std::time::Duration;
 use clap::Args;
 
 use super::origin::{HostName, Origin};
-use crate::options::{Options, size};
+use crate::options::Options;
+use crate::units::{duration, size};
 
 #[derive(Args)]
 pub(crate) struct ServeOptions {
@@ -54,40 +55,6 @@ pub(super) struct HttpOptions {
     pub stop_timeout: Duration,
 }
 
-/// A bare number is seconds.
-fn duration(text: &str) -> Result<Duration, String> {
-    let text = text.trim().to_ascii_lowercase();
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let unit = match unit {
-        "ms" => 0.001,
-        "" | "s" | "sec" => 1.0,
-        "m" | "min" => 60.0,
-        "h" => 3600.0,
-        "d" => 86_400.0,
-        _ => f64::NAN,
-    };
-    match number.trim().parse::<f64>().map(|number| number * unit) {
-        Ok(seconds) if (0.0..1e9).contains(&seconds) => Ok(Duration::from_secs_f64(seconds)),
-        _ => Err("expected a time such as 90s, 30m or 12h".to_owned()),
-    }
-}
-
 fn some_duration(text: &str) -> Result<Duration, String> {
     Some(duration(text)?).filter(|time| !time.is_zero()).ok_or("it must be above 0".to_owned())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn times_take_the_usual_spellings() {
-        for (text, seconds) in [("90", 90), ("30m", 1800), ("1.5H", 5400), ("2 min", 120), ("0", 0)]
-        {
-            assert_eq!(duration(text), Ok(Duration::from_secs(seconds)), "{text}");
-        }
-        for text in ["", "m", "-1s", "soon", "1y", "inf", "1h30m"] {
-            assert!(duration(text).is_err(), "{text}");
-        }
-    }
 }

@@ -30,7 +30,7 @@ pub(crate) struct Host {
     pub writable_by_cells: Vec<PathBuf>,
     /// The most characters of output in a reply.
     pub max_output: usize,
-    pub notebook: super::notebook::Flags,
+    pub notebook: super::notebook_flags::Flags,
 }
 
 /// The way back to the dispatcher.

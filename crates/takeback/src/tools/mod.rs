@@ -4,6 +4,7 @@ pub(crate) mod cad;
 mod call;
 pub(crate) mod core;
 pub(crate) mod notebook;
+mod notebook_flags;
 mod reply;
 mod tool;
 mod toolbox;

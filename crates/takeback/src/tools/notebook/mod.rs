@@ -9,31 +9,14 @@ mod run;
 mod runner;
 mod sandbox_file;
 
-use clap::Args;
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 
 use self::answer::Answer;
 use self::desk::Desk;
 use super::Effect::{self, Adds, Changes, Reads, RunsCode};
+pub(crate) use super::notebook_flags::Flags;
 use super::{Call, Tool, Toolbox};
-
-#[derive(Args, Clone)]
-#[group(id = "notebook-flags")]
-pub(crate) struct Flags {
-    /// The notebook to open or create. With --jupyter-url, its path on that server. Default: notebook.ipynb in the workspace.
-    #[arg(long, value_name = "PATH", help_heading = "Notebook")]
-    pub notebook: Option<String>,
-    /// Work live on this Jupyter server's notebook, and run code on that notebook's own kernel. The token is read from JUPYTER_TOKEN.
-    #[arg(long, value_name = "URL", help_heading = "Notebook")]
-    pub jupyter_url: Option<String>,
-}
-
-impl Flags {
-    pub(crate) fn are_given(&self) -> bool {
-        self.notebook.is_some() || self.jupyter_url.is_some()
-    }
-}
 
 pub(crate) fn add_to(toolbox: &mut Toolbox, flags: &Flags) -> anyhow::Result<()> {
     location::server_address(flags)?;

@@ -9,8 +9,8 @@ use clap::Args;
 use takeback_notebook::kernel::{Connection, Engine, serve};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::engine::SessionEngine;
 use crate::app::{App, Surroundings};
+use crate::jupyter::engine::SessionEngine;
 use crate::options::Options;
 
 #[derive(Args)]

@@ -2,9 +2,7 @@
 
 use anyhow::bail;
 use clap::parser::ValueSource;
-use clap::{Arg, ArgMatches, CommandFactory};
-
-use crate::cli::Cli;
+use clap::{Arg, ArgMatches, Command};
 
 const ABOUT_TOOLS: [&str; 12] = [
     "allow-all-imports",
@@ -27,8 +25,7 @@ pub(super) fn hide_if_about_tools(flag: Arg) -> Arg {
 }
 
 /// What this `takeback kernel` command was given. A policy must not seem to be in force.
-pub(super) fn given() -> anyhow::Result<ArgMatches> {
-    let mut command = Cli::command();
+pub(super) fn given(mut command: Command) -> anyhow::Result<ArgMatches> {
     let mut matches = command.get_matches_mut();
     let mut command = &command;
     while let Some((name, inner)) = matches.remove_subcommand() {

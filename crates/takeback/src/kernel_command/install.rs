@@ -6,8 +6,8 @@ use anyhow::{Context, ensure};
 use clap::{ArgMatches, Args};
 use serde_json::json;
 
-use super::IMPLEMENTATION;
 use super::flags::is_given;
+use crate::jupyter::IMPLEMENTATION;
 use crate::options::Options;
 
 #[derive(Args)]
