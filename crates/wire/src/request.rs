@@ -44,6 +44,9 @@ pub enum Request {
     Upload { path: String },
     /// A [`FileInfo`](super::FileInfo) answer, followed by [`Chunk`]s.
     Download { path: String, offset: u64, length: Option<u64> },
+    /// Answer: the paths, from this folder, of all that lies under it and is no folder. It stops
+    /// after `limit` of them.
+    List { path: String, limit: usize },
     /// Answer: `()`.
     Remove { path: String },
     /// Has restores leave a file alone from now on. Answer: `()`.

@@ -84,6 +84,7 @@ impl Supervisor {
             Request::Download { path, offset, length } => {
                 transfer::download(&context.workspace, &path, offset, length, channel).await;
             }
+            Request::List { path, limit } => transfer::list(context, path, limit, channel).await,
             Request::Remove { path } => transfer::remove(context, path, channel).await,
             Request::Exempt { path } => {
                 context.files.exempt(context.workspace.relative(&path)).await;

@@ -25,6 +25,12 @@ pub(super) async fn remove(context: &Context, path: String, mut channel: Channel
     channel.sender.answer(result).await;
 }
 
+pub(super) async fn list(context: &Context, path: String, limit: usize, mut channel: Channel) {
+    let workspace = Workspace::clone(&context.workspace);
+    let listed = tokio::task::spawn_blocking(move || workspace.list(&path, limit)).await;
+    channel.sender.answer(listed.unwrap_or(Err(Refusal::Cancelled))).await;
+}
+
 pub(super) async fn download(
     workspace: &Workspace,
     path: &str,

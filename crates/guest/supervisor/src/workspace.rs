@@ -46,6 +46,24 @@ impl Workspace {
         Ok(file)
     }
 
+    /// Follows no symlink below the folder, and leaves our own folder out.
+    pub(super) fn list(&self, path: &str, limit: usize) -> Result<Vec<String>, Refusal> {
+        let top = self.judge(path, Access::Read)?;
+        let (mut names, mut folders) = (Vec::new(), vec![top.clone()]);
+        while let Some(folder) = folders.pop().filter(|_| names.len() < limit) {
+            for entry in fs::read_dir(folder).map_err(|error| failed(path, &error))? {
+                let inner = entry.map_err(|error| failed(path, &error))?.path();
+                if !inner.symlink_metadata().is_ok_and(|found| found.is_dir()) {
+                    names.push(inner.strip_prefix(&top).unwrap_or(&inner).display().to_string());
+                } else if inner != self.root.join(OUR_FOLDER) {
+                    folders.push(inner);
+                }
+            }
+        }
+        names.truncate(limit);
+        Ok(names)
+    }
+
     pub(super) fn replace(&self, path: &str) -> Result<Replacement, Refusal> {
         let resolved = self.judge(path, Access::Write)?;
         let old = fs::metadata(&resolved).ok();

@@ -48,6 +48,12 @@ impl Session {
         Ok(self.download(path, 0, Some(0)).await?.info)
     }
 
+    /// Up to `limit` paths from the folder `path`, of all that lies under it and is no folder.
+    pub async fn list_files(&self, path: &str, limit: usize) -> Result<Vec<String>> {
+        let request = Request::List { path: path.to_owned(), limit };
+        self.request(&request).await?.answer().await
+    }
+
     /// From now on no restore takes this file back, or names it as differing.
     pub async fn exempt_file(&self, path: &str) -> Result<()> {
         let request = Request::Exempt { path: path.to_owned() };
