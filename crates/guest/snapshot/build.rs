@@ -12,7 +12,8 @@ fn main() {
     println!("cargo::rustc-check-cfg=cfg(shared_object, supported)");
     let variable = |name| env::var(name).unwrap_or_default();
     let output = PathBuf::from(variable("OUT_DIR")).join("snapshot.so");
-    let target = variable("TARGET");
+    // Python loads the object, so it is for glibc even where the guest is for musl.
+    let target = variable("TARGET").replace("-musl", "-gnu");
     if target != "x86_64-unknown-linux-gnu" {
         std::fs::write(output, []).expect("the build folder is writable");
         return;
@@ -27,7 +28,9 @@ fn main() {
         // Binding a symbol lazily takes the loader's lock, which a parked thread may hold.
         .args(["-Crelro-level=full", "-o"])
         .arg(output);
-    if let Ok(linker) = env::var("RUSTC_LINKER") {
+    if let Ok(linker) = env::var("RUSTC_LINKER")
+        && target == variable("TARGET")
+    {
         rustc.arg(format!("-Clinker={linker}"));
     }
     let status = rustc.status().expect("rustc starts");

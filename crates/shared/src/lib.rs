@@ -1,5 +1,7 @@
 //! Helpers that the host and the guest both need, and that know neither.
 
+#[cfg(unix)]
+pub mod entry;
 pub mod paths;
 pub mod text;
 

@@ -27,17 +27,9 @@ use std::process::ExitCode;
 fn main() -> ExitCode {
     // These run inside the sandbox, and must start before any thread does.
     #[cfg(target_os = "linux")]
-    match std::env::args_os().nth(1).as_ref().and_then(|command| command.to_str()) {
-        Some("enter-sandbox") => takeback_sandbox::enter(),
-        Some("attach") => return report(takeback_sandbox::attach().map(|()| ExitCode::SUCCESS)),
-        Some("supervisor") => {
-            return report(
-                takeback_supervisor::run(takeback_sandbox::proxy_listener())
-                    .map(|()| ExitCode::SUCCESS)
-                    .map_err(Into::into),
-            );
-        }
-        _ => {}
+    if let Some(result) = takeback_supervisor::run_command().or_else(takeback_sandbox::run_command)
+    {
+        return report(result.map(|()| ExitCode::SUCCESS));
     }
     logging::start();
     report(cli::run())

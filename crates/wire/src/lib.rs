@@ -6,6 +6,7 @@
 //!
 //! The only prose here is that of the user's own exceptions and of the operating system's errors.
 
+pub mod attach;
 mod channel;
 pub mod clock;
 mod failure;
@@ -15,6 +16,7 @@ mod link;
 mod note;
 mod outcome;
 mod output;
+pub mod plan;
 mod refusal;
 mod request;
 mod state;

@@ -17,7 +17,7 @@ mod names;
 #[cfg(supported)]
 mod socks;
 
-/// This crate as a shared object. Empty on platforms other than 64-bit Linux with glibc.
+/// This crate as a shared object. Empty on platforms other than 64-bit Linux.
 #[cfg(not(shared_object))]
 pub const SHARED_OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/redirect.so"));
 

@@ -6,8 +6,10 @@
 #![cfg(target_os = "linux")]
 
 mod activity;
+mod attach;
 mod branch;
 mod context;
+mod enter;
 mod files;
 mod frozen;
 mod job;
@@ -38,11 +40,22 @@ use tokio::task::LocalSet;
 use self::resident::Residency;
 use self::supervisor::Supervisor;
 
+/// Runs the guest's command that the arguments name, if they name one. Call it before any thread
+/// is started.
+pub fn run_command() -> Option<anyhow::Result<()>> {
+    Some(match std::env::args_os().nth(1)?.to_str()? {
+        "enter-sandbox" => enter::enter(),
+        "supervisor" => run(enter::proxy_listener()).map_err(Into::into),
+        "attach" => attach::attach(),
+        _ => return None,
+    })
+}
+
 /// Serves standard input and output, and ends every process in the sandbox when they close.
 /// In a pod, it serves whichever servers attach, until the sandbox has been idle for too long.
 ///
 /// `proxy` is a port that was opened for the proxy beforehand, where cells may reach no other.
-pub fn run(proxy: Option<std::net::TcpListener>) -> io::Result<()> {
+fn run(proxy: Option<std::net::TcpListener>) -> io::Result<()> {
     // Cells run as the same user, and must not reach our descriptors or memory through /proc.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;

@@ -10,6 +10,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use serde::Deserialize;
+use takeback_wire::attach::RESIDENCY;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::spawn_local;
@@ -17,8 +18,6 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::supervisor::Supervisor;
-
-const VARIABLE: &str = "TAKEBACK_RESIDENCY";
 
 #[derive(Deserialize)]
 pub(super) struct Residency {
@@ -32,7 +31,7 @@ pub(super) struct Residency {
 
 impl Residency {
     pub(super) fn from_environment() -> io::Result<Option<Self>> {
-        Ok(std::env::var(VARIABLE).ok().map(|text| serde_json::from_str(&text)).transpose()?)
+        Ok(std::env::var(RESIDENCY).ok().map(|text| serde_json::from_str(&text)).transpose()?)
     }
 
     /// Returns when the sandbox has had its time.

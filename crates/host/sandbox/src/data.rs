@@ -3,13 +3,14 @@
 //! Each entry has a lock file beside it, on which its users hold a shared lock. A killed server's
 //! locks go with it, so an entry whose lock can be taken exclusively is no longer in use.
 
-use std::fs::{self, DirBuilder, File, Permissions};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
+pub(crate) use takeback_shared::entry::{lock_path, remove_entry, remove_tree};
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -143,29 +144,6 @@ impl Drop for Lease {
     }
 }
 
-/// Removes an entry and its lock file, even if a cell has taken away its permissions.
-pub(crate) fn remove_entry(path: &Path) -> io::Result<()> {
-    remove_tree(path)?;
-    fs::remove_file(lock_path(path))
-}
-
-pub(crate) fn remove_tree(path: &Path) -> io::Result<()> {
-    match fs::remove_dir_all(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-            let mut folders = vec![path.to_owned()];
-            while let Some(folder) = folders.pop() {
-                fs::set_permissions(&folder, Permissions::from_mode(0o700))?;
-                let entries = fs::read_dir(&folder)?.flatten();
-                let inner = entries.filter(|entry| entry.file_type().is_ok_and(|t| t.is_dir()));
-                folders.extend(inner.map(|entry| entry.path()));
-            }
-            fs::remove_dir_all(path)
-        }
-        result => result,
-    }
-}
-
 impl Shelf {
     fn name(self) -> &'static str {
         match self {
@@ -203,10 +181,6 @@ fn retire(path: &Path, shelf: Shelf) -> io::Result<bool> {
         return Ok(false);
     }
     remove_entry(path).map(|()| true)
-}
-
-fn lock_path(path: &Path) -> PathBuf {
-    path.with_added_extension("lock")
 }
 
 fn make_private(path: &Path) -> io::Result<()> {

@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use takeback_wire::plan::USER;
+
 use crate::{Guest, PackageIndex, Settings};
 
 pub(crate) const PROGRAM: &str = "/opt/takeback/bin/takeback";
@@ -9,9 +11,6 @@ pub(crate) const ENVIRONMENT: &str = "/opt/takeback/environment";
 pub(crate) const LAYER: &str = "/opt/takeback/python";
 pub(crate) const CERTIFICATES: &str = "/opt/takeback/certificates.pem";
 pub(crate) const HOME: &str = "/home/takeback";
-
-/// The name of the account that cells run as.
-pub(crate) const USER: &str = "takeback";
 
 const SYSTEM_PROGRAMS: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 

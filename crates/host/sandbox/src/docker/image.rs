@@ -13,9 +13,8 @@ use serde::Deserialize;
 
 use super::account::STAND_IN;
 use super::cli::{self, Container};
-use super::prepare::Recipe;
+use super::prepare::{self, Recipe};
 use crate::guest::{HOME, PROGRAM};
-use crate::plan::Task;
 use crate::python::digest;
 use crate::{DataFolder, GUEST_WORKSPACE, PackageIndex, Report, command};
 
@@ -60,7 +59,6 @@ pub fn build_image(
     let mut run = cli::docker(&["run", "--interactive", "--name", &container.name, "--user=0:0"]);
     // The index is then reached just as the host's pip reaches it.
     run.args(["--network=host", "--log-driver=none", "--entrypoint=/run/takeback"]);
-    run.arg(format!("--env={}", Task::PrepareImage.assignment()?));
     run.arg(cli::mount(&std::env::current_exe()?, "/run/takeback".as_ref(), false));
     let mut index = PackageIndex::of_host();
     if let Some(certificates) = index.certificates() {
@@ -71,7 +69,7 @@ pub fn build_image(
     for path in files.chain(index.folders().iter().map(|path| &**path)) {
         run.arg(cli::mount(path, path, false));
     }
-    run.args([&base_id, "enter-sandbox"]);
+    run.args([&base_id, prepare::COMMAND]);
 
     let variable = |name: &str| Some((name.to_owned(), std::env::var(name).ok()?));
     let mut variables: BTreeMap<_, _> = PROXY_VARIABLES.into_iter().filter_map(variable).collect();
@@ -91,7 +89,7 @@ pub fn build_image(
     let changes = [
         format!("ENTRYPOINT [\"{PROGRAM}\"]"),
         "CMD [\"--help\"]".to_owned(),
-        format!("ENV HOME={HOME} {}=", crate::plan::VARIABLE),
+        format!("ENV HOME={HOME}"),
         format!("LABEL {}={}", LAYOUT.0, LAYOUT.1),
         format!("USER {STAND_IN}:{STAND_IN}"),
         format!("WORKDIR {GUEST_WORKSPACE}"),

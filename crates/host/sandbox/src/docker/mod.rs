@@ -17,6 +17,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use futures::future::BoxFuture;
+use takeback_wire::plan::{self, Plan, Task, Walls};
 use tokio::io::{AsyncReadExt, BufReader};
 use tokio::process::Command;
 use tokio::sync::OnceCell;
@@ -25,13 +26,12 @@ use self::cli::Container;
 pub use self::dependencies::read_dependencies;
 use self::image::Image;
 pub use self::image::{DEFAULT_BASE, DEFAULT_TAG, build_image};
-pub(crate) use self::prepare::prepare_image;
+pub use self::prepare::run_command;
 use crate::guest::{self, Places};
-use crate::plan::{Plan, Status, Task, Walls};
 use crate::protect::{self, Cover, Protection};
 use crate::{
     Backend, Bind, DataFolder, GUEST_WORKSPACE, Guest, Launched, PackageIndex, Report, Request,
-    Settings, command, watch,
+    Settings, command, status, watch,
 };
 
 /// Starts sandboxes with the Docker daemon on this machine.
@@ -112,7 +112,7 @@ impl Docker {
             .args(options(&self.settings))
             .arg(format!("--user={user}:{group}"))
             .args(mounts(&binds, &covers, container.lease.path())?)
-            .arg(format!("--env={}", Task::Start(plan).assignment()?))
+            .arg(format!("--env={}={}", plan::VARIABLE, serde_json::to_string(&Task::Start(plan))?))
             .args(["--entrypoint", guest::PROGRAM, &image.id, "enter-sandbox"])
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -124,7 +124,7 @@ impl Docker {
         let writer = child.stdin.take().context("no pipe to Docker")?;
         let mut reader = BufReader::new(child.stdout.take().context("no pipe from Docker")?);
         let mut log = child.stderr.take().context("no pipe from Docker")?;
-        if let Err(error) = Status::read(&mut reader).await {
+        if let Err(error) = status::ready(&mut reader).await {
             let mut complaint = Vec::new();
             drop(writer);
             log.read_to_end(&mut complaint).await?;

@@ -12,6 +12,8 @@ use serde::{Deserialize, Serialize};
 use crate::guest::{ENVIRONMENT, HOME, LAYER, PROGRAM};
 use crate::{GUEST_WORKSPACE, PackageIndex, Report, python};
 
+pub(super) const COMMAND: &str = "prepare-image";
+
 /// What to install. It comes on standard input, so that no password ends up in the image.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Recipe {
@@ -21,7 +23,12 @@ pub(super) struct Recipe {
     pub variables: BTreeMap<String, String>,
 }
 
-pub(crate) fn prepare_image() -> anyhow::Result<()> {
+/// Prepares an image, if that is the command that the arguments name.
+pub fn run_command() -> Option<anyhow::Result<()>> {
+    (std::env::args_os().nth(1)? == COMMAND).then(prepare_image)
+}
+
+fn prepare_image() -> anyhow::Result<()> {
     let mut line = String::new();
     io::stdin().read_line(&mut line)?;
     let recipe: Recipe = serde_json::from_str(&line)?;

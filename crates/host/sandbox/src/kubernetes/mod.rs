@@ -5,7 +5,6 @@
 //! record of a session, which is why servers can come and go.
 
 mod api;
-mod attach;
 mod config;
 mod connection;
 mod pod;
@@ -21,17 +20,15 @@ use futures::future::BoxFuture;
 use jiff::Timestamp;
 use reqwest::StatusCode;
 use serde_json::Value;
+use takeback_wire::attach;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::task::TaskTracker;
 
 use self::api::Api;
-#[cfg(target_os = "linux")]
-pub use self::attach::attach;
 use self::config::Config;
 use self::connection::{Connection, OtherVersion};
 use self::pod::{Pod, START_LIMIT, State};
-pub(crate) use self::specification::RESIDENCY;
 use crate::guest::Places;
 use crate::{
     Address, Backend, GUEST_WORKSPACE, Launched, PackageIndex, Report, Request, Residence,

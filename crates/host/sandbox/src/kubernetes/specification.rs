@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use takeback_wire::attach::{DOOR, RESIDENCY};
+use takeback_wire::plan::{self, Plan, Task, Walls};
 
 use super::PodSettings;
-use crate::plan::{self, Plan, Task, Walls};
 use crate::{Address, GUEST_WORKSPACE, Settings, guest};
 
 pub(super) const CONTAINER: &str = "sandbox";
@@ -14,11 +15,6 @@ pub(super) const ALL_SANDBOXES: &str =
 pub(super) const HANDLE: &str = "takeback/session";
 /// What a server shows the supervisor. The pod is told only its digest.
 pub(super) const KEY: &str = "takeback/key";
-
-/// Tells the supervisor to wait for servers, and on what terms.
-pub(crate) const RESIDENCY: &str = "TAKEBACK_RESIDENCY";
-/// The abstract socket at which it waits.
-pub(super) const DOOR: &str = "takeback-supervisor";
 
 const OWNER: &str = "takeback/owner";
 const USER: u32 = 60999;

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
 use anyhow::{Context, ensure};
+use takeback_wire::plan::{LANDLOCK_UNIX_SOCKETS, Walls};
 
 use super::view::DEVICES;
-use crate::plan::{LANDLOCK_UNIX_SOCKETS, Walls};
 use crate::protect::{self, Protection};
 use crate::{Bind, GUEST_WORKSPACE};
 
@@ -33,7 +33,7 @@ pub(super) struct Fallback {
 impl Fallback {
     /// Fails if the kernel cannot do this much either.
     pub(super) fn new(reason: String, program: &Path) -> anyhow::Result<Self> {
-        let (landlock, fix) = (crate::enter::landlock::version(), fix(program));
+        let (landlock, fix) = (landlock_version(), fix(program));
         ensure!(
             landlock >= LANDLOCK_TRUNCATE,
             "this machine refuses user namespaces ({reason}), and lacks the Landlock of Linux 6.2 \
@@ -168,4 +168,15 @@ fn fix(program: &Path) -> String {
     } else {
         "For the full sandbox, allow unprivileged user namespaces, or use --sandbox docker.".into()
     }
+}
+
+/// The kernel's Landlock version, or 0 if it has none.
+#[allow(unsafe_code)]
+fn landlock_version() -> u32 {
+    const ASK_FOR_VERSION: u32 = 1;
+    // SAFETY: the crate keeps this number to itself. With this flag, the call reads no memory.
+    let answer = unsafe {
+        libc::syscall(libc::SYS_landlock_create_ruleset, std::ptr::null::<u8>(), 0, ASK_FOR_VERSION)
+    };
+    answer.try_into().unwrap_or(0)
 }

@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
+use takeback_wire::plan::Walls;
 use tokio::sync::OnceCell;
 
 use super::start::start;
 use crate::data::Lease;
 use crate::guest::Places;
-use crate::plan::Walls;
 use crate::python::Environment;
 use crate::{DataFolder, Launched, PackageIndex, Report, Request, Settings, command};
 

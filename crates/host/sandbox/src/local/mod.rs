@@ -10,20 +10,18 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use futures::future::BoxFuture;
+use takeback_wire::plan::Walls;
 
 use self::fallback::Fallback;
 use self::host::Host;
 pub use self::unconfined::Unconfined;
 use self::view::System;
 use crate::guest::{self, Places};
-use crate::plan::{Refused, Walls};
 use crate::protect::{self, Protection};
 use crate::python::Environment;
+use crate::status::Refused;
 use crate::watch::Watched;
 use crate::{Backend, Bind, GUEST_WORKSPACE, Launched, Request, Settings};
-
-/// The user and group id that cells run as. Outside, it is the server's own.
-pub(crate) const GUEST_ID: u32 = 1000;
 
 /// Starts sandboxes on this machine.
 pub struct Local {

@@ -5,14 +5,14 @@ use std::process::Stdio;
 
 use anyhow::Context;
 use rustix::process::{Pid, Signal, kill_process};
+use takeback_wire::plan::{self, Plan, Task, Walls};
 use tokio::io::BufReader;
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 
 use super::host::Folders;
 use super::view;
-use crate::plan::{self, Plan, Status, Task, Walls};
 use crate::watch::{Watch, Watched};
-use crate::{Guest, Launched};
+use crate::{Guest, Launched, status};
 
 /// A running supervisor's stream and its keeper.
 pub(super) struct Started {
@@ -83,7 +83,7 @@ async fn run(program: &Path, task: &Task) -> anyhow::Result<Started> {
     let writer = child.stdin.take().context("no pipe to the sandbox")?;
     let mut reader = BufReader::new(child.stdout.take().context("no pipe from the sandbox")?);
     let keeper = Keeper(child);
-    Status::read(&mut reader).await?;
+    status::ready(&mut reader).await?;
     Ok(Started { reader, writer, keeper })
 }
 

@@ -2,9 +2,9 @@
 
 use anyhow::ensure;
 use futures::future::BoxFuture;
+use takeback_wire::plan::Walls;
 
 use super::host::Host;
-use crate::plan::Walls;
 use crate::{Backend, Launched, Request, Settings};
 
 /// Runs cells with all the rights of the server. They still get a package layer, home folder and

@@ -3,10 +3,10 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::GUEST_ID;
+use takeback_wire::plan::{Access, Content, GUEST_ID, Step, USER};
+
 use crate::Bind;
-use crate::guest::{HOME, USER};
-use crate::plan::{Access, Content, Step};
+use crate::guest::HOME;
 use crate::protect::{Cover, Protection};
 
 /// Programs, libraries and the public data that they look for.

@@ -1,47 +1,23 @@
-//! `takeback attach`: runs in the pod, and joins its standard streams to the supervisor.
-//!
-//! It says a [`Greeting`], reads a [`Hello`], and passes the key on. The supervisor answers a
-//! right key with one empty line, and the rest is the wire protocol.
+//! The `attach` command: runs in a pod, and joins its standard streams to the supervisor.
 
-use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::AsFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
 
-use serde::{Deserialize, Serialize};
+use anyhow::Context;
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
-/// Where the host's certificates for the package index are put.
-pub(super) const CERTIFICATES: &str = "/opt/takeback/python/certificates.pem";
+use takeback_wire::attach::{CERTIFICATES, DOOR, Greeting, Hello};
 
-#[derive(Serialize, Deserialize)]
-pub(super) struct Greeting {
-    pub version: String,
-    /// Those of the image, and of the operator's patch.
-    #[serde(default)]
-    pub variables: BTreeMap<String, String>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct Hello {
-    pub key: String,
-    pub certificates: Option<String>,
-}
-
-/// The body of the hidden `attach` command.
-#[cfg(target_os = "linux")]
-pub fn attach() -> anyhow::Result<()> {
-    use std::fs::File;
-    use std::io::{self, BufRead, BufReader, Write};
-    use std::os::fd::AsFd;
-    use std::os::linux::net::SocketAddrExt;
-    use std::os::unix::net::{SocketAddr, UnixStream};
-
-    use anyhow::Context;
-    use rustix::process::{DumpableBehavior, set_dumpable_behavior};
-
+pub(crate) fn attach() -> anyhow::Result<()> {
     // Cells run as the same user. Until this line, what keeps them out of our /proc entry is that
     // the image's copy of this program is not readable.
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     let mut input = BufReader::new(File::from(io::stdin().as_fd().try_clone_to_owned()?));
     let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    let door = SocketAddr::from_abstract_name(super::specification::DOOR)?;
+    let door = SocketAddr::from_abstract_name(DOOR)?;
     let mut supervisor = UnixStream::connect_addr(&door).context("no supervisor is waiting")?;
 
     let variables = std::env::vars_os()
@@ -70,8 +46,7 @@ pub fn attach() -> anyhow::Result<()> {
 }
 
 /// `io::copy` would splice, which holds a pipe's lock while it waits on the socket.
-#[cfg(target_os = "linux")]
-fn relay(from: &mut impl std::io::Read, to: &mut impl std::io::Write) -> std::io::Result<()> {
+fn relay(from: &mut impl Read, to: &mut impl Write) -> io::Result<()> {
     let mut buffer = vec![0; 128 << 10];
     loop {
         match from.read(&mut buffer)? {

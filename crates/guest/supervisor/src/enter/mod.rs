@@ -1,4 +1,4 @@
-//! `takeback enter-sandbox`: the step between the server and the supervisor.
+//! The `enter-sandbox` command: the step between the server and the supervisor.
 //!
 //! Only a process with one thread can enter a user namespace, hence a program of its own. It forks.
 //! The child builds the walls and becomes the supervisor, and the parent stays outside as its
@@ -7,7 +7,7 @@
 #![allow(unsafe_code)]
 
 mod keeper;
-pub(crate) mod landlock;
+mod landlock;
 mod mounts;
 mod namespaces;
 mod seccomp;
@@ -24,16 +24,17 @@ use std::process::Command;
 
 use anyhow::Context;
 use rustix::process::{self, Pid, Resource, Rlimit, Signal};
+use takeback_shared::entry::remove_entry;
+use takeback_wire::attach::RESIDENCY;
+use takeback_wire::plan::{self, Plan, Status, Task, Walls};
 
 use self::keeper::Keeper;
-use crate::kubernetes::RESIDENCY;
-use crate::plan::{self, Plan, Refused, Status, Task, Walls};
 
 /// Tells the supervisor the descriptor of the one port that the sandbox may connect to.
 const PROXY_LISTENER: &str = "TAKEBACK_PROXY_LISTENER";
 
-/// The body of the hidden `enter-sandbox` command. Call it before any thread is started.
-pub fn enter() -> ! {
+/// Call it before any thread is started.
+pub(crate) fn enter() -> ! {
     let status = match run() {
         Ok(()) => Status::Ready,
         Err(error) if error.is::<Refused>() => Status::Refused(format!("{error:#}")),
@@ -44,7 +45,7 @@ pub fn enter() -> ! {
 }
 
 /// In the supervisor: the port that [`enter`] opened for the proxy, if it did. Call it only once.
-pub fn proxy_listener() -> Option<TcpListener> {
+pub(crate) fn proxy_listener() -> Option<TcpListener> {
     let descriptor = std::env::var(PROXY_LISTENER).ok()?.parse().ok()?;
     // SAFETY: an inherited descriptor has no safe handle. Only `start` sets the variable, to a
     // listener that it leaves open for this process, and nothing else here takes it.
@@ -52,6 +53,11 @@ pub fn proxy_listener() -> Option<TcpListener> {
     rustix::io::fcntl_setfd(&listener, rustix::io::FdFlags::CLOEXEC).ok()?;
     Some(listener)
 }
+
+/// Marks a failure as the machine's refusal of namespaces, after which other walls may do.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {0}")]
+struct Refused(&'static str);
 
 fn run() -> anyhow::Result<()> {
     let task = std::env::var(plan::VARIABLE).context("only takeback itself runs this command")?;
@@ -62,18 +68,13 @@ fn run() -> anyhow::Result<()> {
             let tree = namespaces::join(keeper)?;
             steps.iter().try_for_each(|step| tree.apply(step))
         }
-        Task::PrepareImage => {
-            // This output is read by a person, so has no status line.
-            let result = crate::docker::prepare_image();
-            std::process::exit(result.inspect_err(|error| eprintln!("{error:#}")).map_or(1, |()| 0))
-        }
     }
 }
 
 fn start(plan: &Plan) -> anyhow::Result<Infallible> {
     let is_root = process::getuid().is_root();
     if let Walls::Namespaces { scratch, .. } = &plan.walls {
-        namespaces::create().inspect_err(|_| drop(crate::data::remove_entry(scratch)))?;
+        namespaces::create().inspect_err(|_| drop(remove_entry(scratch)))?;
     }
     // A crash is routine here, and a core dump would stall it and fill the workspace.
     process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;

@@ -56,7 +56,7 @@ impl Keeper {
         }
         end_descendants();
         // What is left after a failure is swept by a later server.
-        let _ = crate::data::remove_entry(scratch);
+        let _ = takeback_shared::entry::remove_entry(scratch);
         std::process::exit(0)
     }
 

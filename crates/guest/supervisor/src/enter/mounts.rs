@@ -11,9 +11,9 @@ use anyhow::{Context, ensure};
 use rustix::fs::{FileType, Mode, OFlags, StatVfsMountFlags, fstat, mkdirat, openat, symlinkat};
 use rustix::io::Errno;
 use rustix::mount::{self, MountFlags, UnmountFlags};
+use takeback_wire::plan::{Access, Content, Step};
 
-use super::check;
-use crate::plan::{Access, Content, Refused, Step};
+use super::{Refused, check};
 
 const BLANK_FILE: &str = "/run/blank-file";
 const BLANK_FOLDER: &str = "/run/blank-folder";
@@ -22,7 +22,7 @@ const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 pub(super) fn build(root: &Path, steps: &[Step], is_root: bool) -> anyhow::Result<()> {
     fs::create_dir(root)?;
     mount::mount("tmpfs", root, "tmpfs", INERT, c"mode=755,size=1m")
-        .context(Refused::to("mount in a user namespace"))?;
+        .context(Refused("mount in a user namespace"))?;
     let tree = Tree::open(root, &File::open("/proc/self/fd")?)?;
     rustix::fs::chmod(name(&tree.reach(BLANK_FILE.as_ref(), Missing::File)?), Mode::empty())?;
     // Empty, not forbidden: git gives up if it may not look for its settings in /usr/local/etc.
@@ -32,7 +32,7 @@ pub(super) fn build(root: &Path, steps: &[Step], is_root: bool) -> anyhow::Resul
         tree.seal_proc().context("cannot protect /proc")?;
     }
     rustix::process::fchdir(&tree.root)?;
-    rustix::process::pivot_root(".", ".").context(Refused::to("change the root folder"))?;
+    rustix::process::pivot_root(".", ".").context(Refused("change the root folder"))?;
     mount::unmount(".", UnmountFlags::DETACH)?;
     Ok(mount::mount_remount("/", INERT | MountFlags::BIND | MountFlags::RDONLY, "")?)
 }
@@ -91,7 +91,7 @@ impl Tree {
                 Ok(File::create(name(&file))?.write_all(text.as_bytes())?)
             }
             Content::Processes => fresh("proc", INERT | MountFlags::NOEXEC, c"")
-                .context(Refused::to("mount a fresh /proc")),
+                .context(Refused("mount a fresh /proc")),
             Content::Terminals => {
                 let options = c"newinstance,ptmxmode=0666,mode=620,max=256";
                 fresh("devpts", MountFlags::NOSUID | MountFlags::NOEXEC, options)

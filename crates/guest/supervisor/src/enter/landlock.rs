@@ -12,7 +12,7 @@ use landlock::{
 const RIGHTS: ABI = ABI::V9;
 
 /// The kernel's Landlock version, or 0 if it has none.
-pub(crate) fn version() -> u32 {
+pub(super) fn version() -> u32 {
     const ASK_FOR_VERSION: u32 = 1;
     // SAFETY: the crate keeps this number to itself. With this flag, the call reads no memory.
     let answer = unsafe {

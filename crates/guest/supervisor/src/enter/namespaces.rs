@@ -10,10 +10,9 @@ use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{self, Pid, Resource, Rlimit};
 use rustix::thread::{self, UnshareFlags};
+use takeback_wire::plan::{GUEST_ID, Step, USER};
 
-use super::{check, mounts};
-use crate::local::GUEST_ID;
-use crate::plan::{Refused, Step};
+use super::{Refused, check, mounts};
 
 /// Once its ids have wrapped around, Linux does not hand out the lowest ones again.
 const RESERVED_PIDS: u32 = 300;
@@ -22,11 +21,11 @@ const RESERVED_PIDS: u32 = 300;
 pub(super) fn create() -> anyhow::Result<()> {
     let (user, group) = (process::geteuid().as_raw(), process::getegid().as_raw());
     unshare(UnshareFlags::NEWUSER | UnshareFlags::NEWPID)
-        .context(Refused::to("make a user namespace"))?;
+        .context(Refused("make a user namespace"))?;
     fs::write("/proc/self/setgroups", "deny")
         .and_then(|()| fs::write("/proc/self/uid_map", format!("{GUEST_ID} {user} 1")))
         .and_then(|()| fs::write("/proc/self/gid_map", format!("{GUEST_ID} {group} 1")))
-        .context(Refused::to("map ids in a user namespace"))
+        .context(Refused("map ids in a user namespace"))
 }
 
 /// In that child: makes the other namespaces and fills them.
@@ -37,13 +36,13 @@ pub(super) fn furnish(
     is_root: bool,
 ) -> anyhow::Result<()> {
     let others = UnshareFlags::NEWNS | UnshareFlags::NEWNET | UnshareFlags::NEWIPC;
-    unshare(others | UnshareFlags::NEWUTS).context(Refused::to("make namespaces"))?;
+    unshare(others | UnshareFlags::NEWUTS).context(Refused("make namespaces"))?;
     // This one only hides the names of the host's control groups, and not every kernel has it.
     let _ = unshare(UnshareFlags::NEWCGROUP);
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
-        .context(Refused::to("mount in a user namespace"))?;
-    rustix::system::sethostname(crate::guest::USER.as_bytes())?;
-    raise_loopback().context(Refused::to("set up a network namespace"))?;
+        .context(Refused("mount in a user namespace"))?;
+    rustix::system::sethostname(USER.as_bytes())?;
+    raise_loopback().context(Refused("set up a network namespace"))?;
     limit_processes(processes, is_root).context("cannot limit the number of processes")?;
     mounts::build(&scratch.join("root"), steps, is_root)
 }
