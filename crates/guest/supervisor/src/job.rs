@@ -1,11 +1,11 @@
 //! One operation in a branch, from its start until its log is dropped.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use takeback_wire::{Event, JobId, Link, Note};
+use takeback_wire::{Cancellation, Event, JobId, Link, Note};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
@@ -22,6 +22,8 @@ pub(crate) struct Job {
     /// To the host that started it.
     pub link: Link,
     pub log: Log,
+    /// When its cell began to run.
+    pub began: Cell<Instant>,
     pub cancelled: CancellationToken,
     /// What the next reply must say, should nobody read this job's answer.
     pub if_unread: RefCell<Vec<Note>>,
@@ -61,6 +63,11 @@ impl Job {
         Control::Cancel
     }
 
+    /// Leaves word of what it did, for the next reply should nobody read this one.
+    pub(crate) fn if_cancelled(&self, result: Cancellation) {
+        self.if_unread.borrow_mut().push(Note::Cancelled { result });
+    }
+
     /// Moves the outputs so far into the log.
     pub(crate) fn forward(&self, collector: &Collector) {
         for output in collector.take_queued() {
@@ -76,6 +83,7 @@ impl Jobs {
             branch,
             link,
             log: Log::default(),
+            began: Instant::now().into(),
             cancelled: CancellationToken::new(),
             if_unread: RefCell::default(),
             controls: RefCell::default(),
@@ -83,6 +91,10 @@ impl Jobs {
         });
         self.0.borrow_mut().push(job.clone());
         job
+    }
+
+    pub(crate) fn started_by(&self, link: &Link) -> Vec<Rc<Job>> {
+        self.0.borrow().iter().filter(|job| job.link.is(link)).cloned().collect()
     }
 
     /// The latest one that is `wanted`.

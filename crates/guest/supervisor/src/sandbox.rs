@@ -7,8 +7,8 @@ use std::rc::Rc;
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 use takeback_wire::{
-    BranchInfo, Call, Cancellation, Event, Forked, JobId, Link, Note, Operation, Place, Point,
-    Refusal, Started, TRUNK,
+    BranchInfo, Call, Cancellation, Event, Forked, JobId, Link, Operation, Place, Point, Refusal,
+    Started, TRUNK,
 };
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -69,17 +69,15 @@ impl Sandbox {
         if !job.log.is_complete() {
             return;
         }
-        if let Some(entry) = self.entry(job.branch) {
-            job.if_unread.take().into_iter().for_each(|note| entry.states.note(note));
-        }
+        self.leave_word(job);
         // Nobody has learnt its handle.
         self.branches.borrow_mut().retain(|_, entry| entry.origin != Some((job.branch, job.id)));
     }
 
+    /// An answer that was sent may have gone down with the link, so it leaves word too.
     pub(crate) fn cancel_jobs_of(&self, link: &Link) {
-        let is_open = |job: &Job| !job.log.is_answered() && !job.cancelled.is_cancelled();
-        while let Some(job) = self.jobs.find(|job| job.link.is(link) && is_open(job)) {
-            self.cancel(&job);
+        for job in self.jobs.started_by(link) {
+            if job.log.is_answered() { self.leave_word(&job) } else { self.cancel(&job) }
         }
     }
 
@@ -133,7 +131,7 @@ impl Sandbox {
             }
         };
         let answer = plain(&restored);
-        if_unread(job, Cancellation::Restored(restored));
+        job.if_cancelled(Cancellation::Restored(restored));
         answer
     }
 
@@ -152,12 +150,12 @@ impl Sandbox {
             }
             Operation::Save { name } => {
                 let saved = states.save(&name).await?;
-                if_unread(job, Cancellation::Saved(name));
+                job.if_cancelled(Cancellation::Saved(name));
                 plain(&saved)
             }
             Operation::Delete { name } => {
                 states.delete(&name)?;
-                if_unread(job, Cancellation::Deleted(name));
+                job.if_cancelled(Cancellation::Deleted(name));
                 plain(&())
             }
             Operation::Mark { key, cost } => plain(&states.mark(key, cost)),
@@ -178,6 +176,12 @@ impl Sandbox {
         let branch = self.last_branch.get();
         self.add(branch, child, Some((job.branch, job.id)));
         Ok(Forked { branch, losses })
+    }
+
+    fn leave_word(&self, job: &Job) {
+        if let Some(entry) = self.entry(job.branch) {
+            job.if_unread.take().into_iter().for_each(|note| entry.states.note(note));
+        }
     }
 
     fn add(&self, number: u32, branch: Branch, origin: Option<(u32, JobId)>) {
@@ -202,10 +206,6 @@ fn reads_the_present(operation: &Operation) -> bool {
         Operation::Diff { old, new, .. } => [old, new].contains(&&Point::Present),
         _ => false,
     }
-}
-
-fn if_unread(job: &Job, result: Cancellation) {
-    job.if_unread.borrow_mut().push(Note::Cancelled { result });
 }
 
 fn plain(answer: &impl Serialize) -> Answer {

@@ -107,18 +107,19 @@ impl Supervisor {
     ) {
         let find = |id| sandbox.jobs.find(|job| job.id == id);
         // A job that is held here is not trimmed, so a late `Cancel` still finds it.
-        let (mut sender, mut _held, mut _watch) = (Some(sender), None, None);
+        let (mut sender, mut held, mut _watch) = (Some(sender), None, None);
         loop {
             match request {
                 // A host that is not sure that its request arrived may send it again.
                 Request::Start { job, .. } if find(job).is_some() => {}
                 Request::Start { job, branch, operation } => {
                     let job = sandbox.jobs.add(job, branch, link.clone());
-                    _held = Some(job.clone());
+                    held = Some(job.clone());
                     self.spawn(sandbox.clone().run(job, operation));
                 }
                 Request::Watch { job, cursor } => {
                     let (Some(mut sender), job) = (sender.take(), find(job)) else { return };
+                    held.clone_from(&job);
                     _watch = Some(AbortOnDropHandle::new(spawn_local(async move {
                         match job {
                             Some(job) => drop(job.log.send(cursor, &mut sender).await),
@@ -135,8 +136,12 @@ impl Supervisor {
                 Request::Cancel { job } => find(job).iter().for_each(|job| sandbox.cancel(job)),
                 _ => return,
             }
-            let Ok((next, _)) = receiver.receive().await else { return };
+            let Ok((next, _)) = receiver.receive().await else { break };
             request = next;
+        }
+        // A host that closes the channel, and not the whole link, has had what was sent on it.
+        if let Some(job) = held.filter(|job| job.log.is_answered() && !link.is_closed()) {
+            job.if_unread.take();
         }
     }
 

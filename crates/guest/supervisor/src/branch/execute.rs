@@ -46,18 +46,23 @@ enum Kind {
     Query,
 }
 
-/// What becomes of the state that the work has left.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Action {
-    Nothing,
-    Keep,
-    /// It should be taken back, but there is no snapshot.
-    KeepAndSaySo,
-    /// Keep it if the cancelled cell stops, since the other choice is to lose everything.
-    KeepIfStopped,
-    TakeBack {
-        files: bool,
-    },
+/// What the kernel made of some work.
+struct Run {
+    failure: Option<Failure>,
+    /// The number that its code ran under.
+    cell: Option<u32>,
+    done: Done,
+    /// The snapshot that the kernel took straight after its answer.
+    after: Option<Rc<Frozen>>,
+}
+
+/// What became of the state that the work left.
+enum Effect {
+    Unchanged,
+    Kept,
+    /// A cancelled cell stopped, and there was no snapshot to go back to.
+    Stopped,
+    TakenBack(Restored),
 }
 
 impl Branch {
@@ -94,73 +99,54 @@ impl Branch {
         mut work: Work<'_>,
         job: &Rc<Job>,
     ) -> Result<(Outcome, Vec<u8>), Refusal> {
-        self.settle().await?;
-        let (context, began) = (self.context.clone(), Instant::now());
+        use Failure::{Cancelled, Died, Raised, TimedOut};
+        let context = self.context.clone();
         let _vigil = context.watchdog.vigil();
+        let run = self.attempt(&mut work, job).await?;
+        let before = self.present();
+        let can_go_back = before.may_wake();
+        // The first row that fits decides.
+        let effect = match (&run.failure, work.on_error) {
+            (Some(Cancelled), _) if !can_go_back && self.has_stopped().await => Effect::Stopped,
+            (Some(Cancelled | Died { .. }), _) => self.take_back(&run, work.on_error).await?,
+            _ if work.kind == Kind::Query => Effect::Unchanged,
+            (None, _) => self.keep(&run, work.kind),
+            (Some(Raised(_) | TimedOut { .. }), OnError::Keep) => self.keep(&run, work.kind),
+            (Some(_), _) if can_go_back => self.take_back(&run, work.on_error).await?,
+            (Some(_), _) => self.keep_without_rollback(&run, work.kind),
+        };
+        self.end_writing().await;
+        let Run { failure, cell, done, .. } = run;
+        let mut outcome = Outcome { value: done.value, cell, failure, ..Outcome::default() };
+        self.report(&mut outcome, &effect, work.kind, job);
+        if let Effect::Kept = effect {
+            self.add_to_tree(&before, work.code, &outcome, job);
+        }
+        Ok((outcome, done.blob))
+    }
+
+    async fn attempt(&mut self, work: &mut Work<'_>, job: &Rc<Job>) -> Result<Run, Refusal> {
+        self.settle().await?;
+        // Settling can be slow, and a cell that nobody wants any more must not begin.
+        if job.cancelled.is_cancelled() {
+            return Err(Refusal::Cancelled);
+        }
+        job.began.set(Instant::now());
         if work.rich {
             let number = self.present().cells + u32::from(work.kind == Kind::Cell);
             job.log.push(&Event::Running { number });
             self.output.start_forwarding();
         }
-        let (ending, after) = self.run_in_kernel(&mut work, job).await?;
-
-        let before = self.present();
-        let running = work.code.map(|code| (before.cells + 1, code));
+        let (ending, after) = self.run_in_kernel(work, job).await?;
+        let running = work.code.map(|code| (self.present().cells + 1, code));
         let (cell, failure) = (running.unzip().0, self.live()?.failure(&ending, running));
         let done = ending.into_done();
         let after = after.filter(|_| done.is_some());
-        let done = done.unwrap_or_default();
         if work.kind.is_step() && !matches!(failure, Some(Failure::Cancelled)) {
             let last = |failure| LastFailure { failure, cell, frozen: after.clone() };
             self.states.last_error.replace(failure.clone().map(last));
         }
-
-        let mut outcome = Outcome { cell, ..Outcome::default() };
-        let mut unread = None;
-        match action(failure.as_ref(), work.kind, work.on_error, before.may_wake()) {
-            Action::Nothing => {}
-            Action::Keep => self.advance(&done, after, work.kind),
-            Action::KeepAndSaySo => {
-                self.note(Note::NoRollback);
-                self.advance(&done, after, work.kind);
-            }
-            Action::KeepIfStopped => match self.live()?.has_stopped().await {
-                true => unread = Some(Cancellation::Stopped),
-                false => outcome.restored = Some(self.take_back(after, false).await?),
-            },
-            Action::TakeBack { files } => {
-                outcome.restored = Some(self.take_back(after, files).await?);
-            }
-        }
-        self.end_writing().await;
-
-        let State { id: state, label, .. } = self.present();
-        if work.kind != Kind::Query || failure.is_some() {
-            job.forward(&self.output);
-            (outcome.text, outcome.images) = self.output.finish();
-        }
-        if work.kind.is_step() {
-            outcome.notes = self.states.take_notes();
-        }
-        if let Some(restored) = &outcome.restored {
-            unread = Some(Cancellation::TakenBack(restored.clone()));
-        } else if state != before.id {
-            unread = Some(Cancellation::Finished(label));
-            context.tree.add(Node {
-                state,
-                parent: (before.label != Label::CleanStart).then_some(before.id),
-                label,
-                branch: job.branch,
-                job: job.id,
-                code: work.code.map(str::to_owned),
-                output: outcome.text.clone(),
-                failed: failure.is_some(),
-                duration: began.elapsed(),
-            });
-        }
-        let unread = unread.map(|result| Note::Cancelled { result });
-        job.if_unread.borrow_mut().extend(outcome.notes.iter().cloned().chain(unread));
-        Ok((Outcome { value: done.value, failure, state, ..outcome }, done.blob))
+        Ok(Run { failure, cell, done: done.unwrap_or_default(), after })
     }
 
     /// Also returns the snapshot that the kernel takes straight after its answer.
@@ -196,9 +182,9 @@ impl Branch {
         }
     }
 
-    fn advance(&mut self, done: &Done, frozen: Option<Rc<Frozen>>, kind: Kind) {
+    fn keep(&mut self, Run { done, after, .. }: &Run, kind: Kind) -> Effect {
         let before = self.present();
-        let mut state = State { frozen, seed: None, files: None, ..before.clone() };
+        let mut state = State { frozen: after.clone(), seed: None, files: None, ..before.clone() };
         let replaced = if kind.is_step() {
             state.label = match done.cells {
                 cells if cells != before.cells => Label::AfterCell(cells),
@@ -213,39 +199,71 @@ impl Branch {
         // Freeing a snapshot takes a core, which the reply needs more just now.
         state.frozen.iter().for_each(|frozen| frozen.expect_soon(replaced.clone()));
         self.states.set_present(state);
+        if kind.is_step() { Effect::Kept } else { Effect::Unchanged }
     }
 
-    async fn take_back(
-        &mut self,
-        after: Option<Rc<Frozen>>,
-        files: bool,
-    ) -> Result<Restored, Refusal> {
-        if let Some(after) = after {
+    fn keep_without_rollback(&mut self, run: &Run, kind: Kind) -> Effect {
+        self.note(Note::NoRollback);
+        self.keep(run, kind)
+    }
+
+    /// Gives a cancelled cell its moment to stop, since the other choice is to lose everything.
+    async fn has_stopped(&mut self) -> bool {
+        let Some(kernel) = &mut self.kernel else { return false };
+        kernel.has_stopped().await
+    }
+
+    async fn take_back(&mut self, run: &Run, on_error: OnError) -> Result<Effect, Refusal> {
+        if let Some(after) = &run.after {
             // The kernel is about to be ended, and `last_error` needs this copy of it.
             let _ = after.ready().await;
             // That copy keeps the cell's mappings open, so no closing will betray a write to one.
             self.context.files.now().await;
         }
-        self.go_back(self.present(), Extras { files, ..Extras::default() }).await
+        let extras = Extras { files: on_error == OnError::RollbackFiles, ..Extras::default() };
+        self.go_back(self.present(), extras).await.map(Effect::TakenBack)
+    }
+
+    /// Completes the outcome, and leaves word for the next reply in case nobody reads this one.
+    fn report(&self, outcome: &mut Outcome, effect: &Effect, kind: Kind, job: &Job) {
+        let State { id, label, .. } = self.present();
+        outcome.state = id;
+        if kind != Kind::Query || outcome.failure.is_some() {
+            job.forward(&self.output);
+            (outcome.text, outcome.images) = self.output.finish();
+        }
+        if kind.is_step() {
+            outcome.notes = self.states.take_notes();
+        }
+        job.if_unread.borrow_mut().extend(outcome.notes.iter().cloned());
+        match effect {
+            Effect::Unchanged => {}
+            Effect::Kept => job.if_cancelled(Cancellation::Finished(label)),
+            Effect::Stopped => job.if_cancelled(Cancellation::Stopped),
+            Effect::TakenBack(restored) => {
+                job.if_cancelled(Cancellation::TakenBack(restored.clone()));
+                outcome.restored = Some(restored.clone());
+            }
+        }
+    }
+
+    fn add_to_tree(&self, before: &State, code: Option<&str>, outcome: &Outcome, job: &Job) {
+        self.context.tree.add(Node {
+            state: outcome.state,
+            parent: (before.label != Label::CleanStart).then_some(before.id),
+            label: self.present().label,
+            branch: job.branch,
+            job: job.id,
+            code: code.map(str::to_owned),
+            output: outcome.text.clone(),
+            failed: outcome.failure.is_some(),
+            duration: job.began.get().elapsed(),
+        });
     }
 }
 
 impl Kind {
     fn is_step(self) -> bool {
         matches!(self, Self::Cell | Self::Call | Self::Transaction)
-    }
-}
-
-/// The first row that fits decides.
-fn action(failure: Option<&Failure>, kind: Kind, on_error: OnError, has_snapshot: bool) -> Action {
-    use Failure::{Cancelled, Died, Raised, TimedOut};
-    let take_back = Action::TakeBack { files: on_error == OnError::RollbackFiles };
-    match (failure, on_error) {
-        (Some(Cancelled), _) if !has_snapshot => Action::KeepIfStopped,
-        (Some(Cancelled | Died { .. }), _) => take_back,
-        _ if kind == Kind::Query => Action::Nothing,
-        (None, _) | (Some(Raised(_) | TimedOut { .. }), OnError::Keep) => Action::Keep,
-        (Some(_), _) if has_snapshot => take_back,
-        (Some(_), _) => Action::KeepAndSaySo,
     }
 }
