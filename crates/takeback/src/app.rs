@@ -9,7 +9,7 @@ use anyhow::{Context, bail, ensure};
 use takeback_notebook::kernel;
 use takeback_sandbox::network::Rules;
 use takeback_sandbox::{Backend, Cluster, DataFolder, PackageIndex, Settings};
-use takeback_session::{Launcher, Pool, Registry, Tenant};
+use takeback_session::{Pool, Registry, Spec, Tenant};
 use takeback_wire::Limits;
 
 use crate::host_files::HostFiles;
@@ -24,7 +24,8 @@ pub(crate) struct App {
     pub host: Arc<Host>,
     /// None if there is neither a policy nor an audit log.
     pub guard: Option<Guard>,
-    pub launcher: Arc<Launcher>,
+    pub backend: Arc<dyn Backend>,
+    pub spec: Arc<Spec>,
     pub workspace: Option<PathBuf>,
 }
 
@@ -76,11 +77,13 @@ impl App {
             environment: variables(&options)?,
             binds: options.binds.clone(),
         };
-        let binds =
-            settings.binds.iter().filter(|bind| bind.writable).map(|bind| bind.host.clone());
-        let writable_by_cells = binds.chain(workspace.clone()).chain([ours]).collect();
-        let launcher = Arc::new(Launcher {
-            backend: backend(&options, settings, cluster)?,
+        let binds = options.binds.iter().filter(|bind| bind.writable);
+        let shared = binds.clone().map(|bind| bind.host.clone());
+        let writable_by_cells = shared.chain(workspace.clone()).chain([ours]).collect();
+        let backend = backend(&options, settings, cluster)?;
+        let spec = Arc::new(Spec {
+            workspace: workspace.clone(),
+            binds: binds.map(|bind| bind.guest.clone()).collect(),
             network: (kind != SandboxKind::None).then(|| network_rules(&options)),
             modules: toolbox.modules.iter().cloned().chain(kernel::python_modules()).collect(),
             preload: [&toolbox.preload[..], &options.preload].concat(),
@@ -102,17 +105,17 @@ impl App {
             max_output: options.max_output as usize,
             notebook: options.notebook.clone(),
         });
-        Ok(Arc::new(Self { options, toolbox, host, guard, launcher, workspace }))
+        Ok(Arc::new(Self { options, toolbox, host, guard, backend, spec, workspace }))
     }
 
     /// Whether sessions can outlive this server, and be shared with its replicas.
     pub(crate) fn keeps_sessions(&self) -> bool {
-        self.launcher.backend.residence().is_some()
+        self.backend.residence().is_some()
     }
 
     /// The sessions of one caller.
     pub(crate) fn new_registry(&self) -> Arc<Registry> {
-        self.new_registry_in(Pool::new(self.launcher.clone(), None), self.workspace.clone(), None)
+        self.new_registry_in(Pool::new(self.backend.clone(), None), self.workspace.clone(), None)
     }
 
     /// The sessions of one of the callers who share `pool`.
@@ -122,7 +125,8 @@ impl App {
         workspace: Option<PathBuf>,
         tenant: Option<Tenant>,
     ) -> Arc<Registry> {
-        Arc::new(Registry::new(pool, workspace, self.options.max_sessions as usize, tenant))
+        let spec = self.spec.with_workspace(workspace);
+        Arc::new(Registry::new(pool, spec, self.options.max_sessions as usize, tenant))
     }
 }
 

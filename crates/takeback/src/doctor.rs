@@ -72,7 +72,7 @@ fn sandbox(app: &App) -> Finding {
     let kind = app.options.sandbox_kind();
     let name =
         kind.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
-    match app.launcher.backend.caveat() {
+    match app.backend.caveat() {
         Some(caveat) => Finding::Note(caveat),
         None if kind == SandboxKind::Local => {
             Finding::Works(format!("{name}, with namespaces and seccomp"))

@@ -63,6 +63,8 @@ pub struct Hello {
 pub struct Settings {
     pub python: PathBuf,
     pub workspace: PathBuf,
+    /// Where cells see the other host folders that they may write to.
+    pub binds: Vec<PathBuf>,
     pub environment: BTreeMap<String, String>,
     /// Whether to carry the cells' connections to the server's proxy.
     pub proxy: bool,

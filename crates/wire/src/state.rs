@@ -22,6 +22,8 @@ pub struct Restored {
     pub removed_variables: Vec<String>,
     /// What became of the files, a sentence each.
     pub files: Vec<String>,
+    /// Where files were to be taken back, the binds that the history does not cover.
+    pub uncovered_binds: Vec<String>,
 }
 
 /// Something that a restore or a fork could not bring along.

@@ -4,22 +4,24 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use takeback_wire::{Channel, Event, Hello, Link, MAX_STREAMS, Request, VERSION, clock};
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 use tokio_util::task::TaskTracker;
 
 use crate::error::{Error, Result};
 
-const HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 /// A back end may still be fetching an image.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(1800);
 
 pub(crate) struct Connection {
     link: Link,
     heartbeat_timeout: Duration,
-    /// One heartbeat at a time serves all who wait.
-    heartbeat: Mutex<()>,
-    places: Arc<Semaphore>,
+    /// One at a time serves all who wait. It outlasts a cancelled call, or a client that gives up
+    /// sooner than we do would never be rid of a stuck guest.
+    heartbeat: Mutex<Option<BoxFuture<'static, io::Result<Event<()>>>>>,
+    permits: Arc<Semaphore>,
     cancellations: TaskTracker,
 }
 
@@ -43,10 +45,10 @@ impl Connection {
         if guest != VERSION {
             return Err(Error::OtherVersion { guest });
         }
-        let (places, cancellations) = (Arc::new(Semaphore::new(MAX_STREAMS)), TaskTracker::new());
+        let (permits, cancellations) = (Arc::new(Semaphore::new(MAX_STREAMS)), TaskTracker::new());
         // Only a closed tracker can be waited for, and it still takes tasks.
         cancellations.close();
-        Ok(Self { link, heartbeat_timeout, heartbeat: Mutex::new(()), places, cancellations })
+        Ok(Self { link, heartbeat_timeout, heartbeat: Mutex::new(None), permits, cancellations })
     }
 
     /// Keep the permit for as long as the channel.
@@ -54,8 +56,8 @@ impl Connection {
         self.while_alive(async {
             // A call must not overtake the cancellation of the one before it.
             self.cancellations.wait().await;
-            let place = self.places.clone().acquire_owned().await.map_err(io::Error::other)?;
-            Ok((Channel::new(self.link.open().await?), place))
+            let permit = self.permits.clone().acquire_owned().await.map_err(io::Error::other)?;
+            Ok((Channel::new(self.link.open().await?), permit))
         })
         .await
     }
@@ -81,7 +83,7 @@ impl Connection {
 
     /// Whether a request is under way.
     pub(crate) fn is_busy(&self) -> bool {
-        self.places.available_permits() < MAX_STREAMS
+        self.permits.available_permits() < MAX_STREAMS
     }
 
     pub(crate) fn has_ended(&self) -> bool {
@@ -89,22 +91,24 @@ impl Connection {
     }
 
     pub(crate) fn close(&self) {
-        self.places.close();
+        self.permits.close();
     }
 
     async fn falls_silent(&self) {
         loop {
-            tokio::time::sleep(HEARTBEAT_EVERY).await;
-            let Ok(_turn) = self.heartbeat.try_lock() else { continue };
-            let heartbeat = async {
-                let mut channel = ask(&self.link, &Request::Heartbeat).await?;
-                channel.receiver.receive_small::<Event<()>>().await
+            tokio::time::sleep(HEARTBEAT_INTERVAL).await;
+            let Ok(mut pending) = self.heartbeat.try_lock() else { continue };
+            let (link, limit) = (self.link.clone(), self.heartbeat_timeout);
+            let heartbeat = async move {
+                let answer =
+                    async { ask(&link, &Request::Heartbeat).await?.receiver.receive_small().await };
+                clock::timeout(limit, answer).await?
             };
+            let answer = pending.get_or_insert_with(|| Box::pin(heartbeat)).await;
+            *pending = None;
             // A link that has ended is for the waiting request to find.
-            match clock::timeout(self.heartbeat_timeout, heartbeat).await {
-                Ok(Ok(_)) => {}
-                _ if self.has_ended() => {}
-                _ => return,
+            if answer.is_err() && !self.has_ended() {
+                return;
             }
         }
     }

@@ -1,3 +1,5 @@
+//! Why a call has no outcome.
+
 use std::io;
 use std::time::Duration;
 
@@ -21,7 +23,7 @@ pub enum Error {
     #[error(
         "The sandbox has ended ({0}), so its state is lost: variables, snapshots and branches. The next call starts a new one."
     )]
-    Lost(String),
+    Lost(LinkFailure),
     #[error(
         "The session expired after {} without a call, so its state is lost: variables, snapshots and branches. {} Nothing was run. The next call starts a new sandbox.",
         span(*after),
@@ -33,11 +35,39 @@ pub enum Error {
     )]
     BranchLost(String),
     #[error(
-        "The connection to the sandbox failed ({0}), and this call was cancelled. The state should be as it was: the next call connects again."
+        "The connection to the sandbox failed ({0}), and this call was cancelled. The next call connects again, and says whether this one had taken effect."
     )]
-    Disconnected(&'static str),
+    Disconnected(LinkFailure),
     #[error("Unknown session '{handle:.200}'. Known sessions: {known}.")]
     UnknownSession { handle: String, known: String },
+}
+
+/// Why a sandbox cannot be reached.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum LinkFailure {
+    #[error("it stopped answering for longer than --heartbeat-timeout")]
+    Silent,
+    #[error("it sent a message that makes no sense: {0}")]
+    Invalid(String),
+    #[error("it was killed or removed")]
+    Killed,
+    #[error("its pod was deleted or expired, with the files in /app")]
+    PodGone,
+    #[error("it was cut")]
+    Cut,
+}
+
+impl LinkFailure {
+    /// None if the link has merely ended.
+    pub(crate) fn guests_fault(cause: &io::Error) -> Option<Self> {
+        match cause.kind() {
+            io::ErrorKind::TimedOut => Some(Self::Silent),
+            io::ErrorKind::InvalidData => {
+                Some(Self::Invalid(format!("{:.200}", cause.to_string())))
+            }
+            _ => None,
+        }
+    }
 }
 
 impl Error {
@@ -49,7 +79,10 @@ impl Error {
     }
 
     pub(crate) fn no_answer(cause: &io::Error) -> Self {
-        Self::NotStarted(format!("its supervisor did not answer ({cause}). Run `takeback doctor`."))
+        let cause = cause.to_string();
+        Self::NotStarted(format!(
+            "its supervisor did not answer ({cause:.200}). Run `takeback doctor`."
+        ))
     }
 
     pub(crate) fn too_large(cause: io::Error) -> Self {

@@ -17,19 +17,19 @@ pub(crate) struct Exchange {
     /// None once it has been handed to a cancellation.
     channel: Option<(Channel, OwnedSemaphorePermit)>,
     slot: Arc<Slot>,
-    /// Whether its errors reach the agent.
-    is_agents: bool,
+    /// Whether its errors are kept from the agent.
+    is_background: bool,
 }
 
 impl Exchange {
     pub(crate) async fn open(
         slot: Arc<Slot>,
         sandbox: Arc<Sandbox>,
-        is_agents: bool,
+        is_background: bool,
     ) -> Result<Self> {
         match sandbox.connection.open().await {
-            Ok(channel) => Ok(Self { sandbox, channel: Some(channel), slot, is_agents }),
-            Err(error) => Err(slot.lose(&sandbox, &error, is_agents).await),
+            Ok(channel) => Ok(Self { sandbox, channel: Some(channel), slot, is_background }),
+            Err(error) => Err(lose(&slot, &sandbox, &error, is_background).await),
         }
     }
 
@@ -81,15 +81,17 @@ impl Exchange {
         match self.receive::<Event<T>>().await?.0 {
             Event::Answer(answer) => Ok(answer),
             Event::Refused(refusal) => Err(Error::Refused(refusal.into())),
-            _ => self.check(Err(io::ErrorKind::InvalidData.into())).await,
+            _ => {
+                self.check(Err(io::Error::new(io::ErrorKind::InvalidData, "it is no answer"))).await
+            }
         }
     }
 
     /// Sends a last request in the background, and waits there until the guest has acted on it.
     pub(crate) fn close_with(&mut self, request: Request) {
-        let Some((mut channel, place)) = self.channel.take() else { return };
+        let Some((mut channel, permit)) = self.channel.take() else { return };
         self.sandbox.connection.cancel(async move {
-            let _place = place;
+            let _permit = permit;
             channel.sender.send(&request, &[]).await?;
             channel.sender.close().await?;
             channel.receiver.drain().await
@@ -99,7 +101,16 @@ impl Exchange {
     async fn check<T>(&mut self, result: io::Result<T>) -> Result<T> {
         match result {
             Ok(value) => Ok(value),
-            Err(error) => Err(self.slot.lose(&self.sandbox, &error, self.is_agents).await),
+            Err(error) => Err(lose(&self.slot, &self.sandbox, &error, self.is_background).await),
         }
     }
+}
+
+async fn lose(slot: &Slot, sandbox: &Sandbox, cause: &io::Error, is_background: bool) -> Error {
+    let error = slot.lose(sandbox, cause).await;
+    if !is_background {
+        // This call reports it, so the next one need not.
+        let _ = slot.report_loss();
+    }
+    error
 }

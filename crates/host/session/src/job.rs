@@ -1,12 +1,14 @@
 //! Starts a job in a branch, and reads its log into a reply.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use serde::de::DeserializeOwned;
 use takeback_sandbox::Report;
 use takeback_wire::{self as wire, JobId, Operation, Output, Request};
 use tokio::sync::Notify;
 
+use crate::branch::Branch;
 use crate::error::{Error, Result};
 use crate::exchange::Exchange;
 use crate::outcome::Outcome;
@@ -16,7 +18,7 @@ use crate::wording::note::note;
 pub struct Running {
     exchange: Exchange,
     job: JobId,
-    branch: u32,
+    branch: Arc<Branch>,
     report: Report,
     interrupter: Interrupter,
     is_answered: bool,
@@ -51,12 +53,12 @@ impl Running {
 
     pub(crate) async fn start(
         mut exchange: Exchange,
-        branch: u32,
+        branch: Arc<Branch>,
         operation: Operation,
         report: Report,
     ) -> Result<Self> {
         let job = exchange.sandbox.new_job_id();
-        exchange.queue(&Request::Start { job, branch, operation })?;
+        exchange.queue(&Request::Start { job, branch: branch.number, operation })?;
         let interrupter = Interrupter::default();
         let mut running = Self { exchange, job, branch, report, interrupter, is_answered: false };
         running.exchange.ask(&Request::Watch { job, cursor: 0 }).await?;
@@ -99,7 +101,7 @@ impl Running {
                     continue;
                 }
                 wire::Event::Note(urgent) => {
-                    self.exchange.sandbox.urgent_notes.add(Some(self.branch), note(urgent));
+                    self.exchange.sandbox.urgent_notes.add(Some(self.branch.number), &note(urgent));
                     continue;
                 }
             };
@@ -111,8 +113,8 @@ impl Running {
         let (mut outcome, sandbox) = (Outcome::from(outcome), &self.exchange.sandbox);
         // A tool that asked for a value makes its own reply, which has no place for notes.
         if outcome.value.is_null() {
-            outcome.notes.splice(..0, sandbox.urgent_notes.take(self.branch));
-            outcome.notes.extend(sandbox.notes.take(self.branch));
+            outcome.notes.splice(..0, sandbox.urgent_notes.take(self.branch.number));
+            outcome.notes.extend(sandbox.notes.take(self.branch.number));
         }
         outcome
     }
@@ -121,6 +123,7 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         if !self.is_answered {
+            self.branch.has_cancelled.store(true, Ordering::Relaxed);
             self.exchange.close_with(Request::Cancel { job: self.job });
         }
     }

@@ -3,34 +3,36 @@
 //! The state itself lives in the supervisor. Nothing that comes from there is trusted: messages
 //! are bounded, and a guest that stops answering heartbeats is ended.
 
+mod branch;
 mod connection;
 mod error;
 mod exchange;
 mod files;
 mod job;
+mod launch;
 mod notes;
 mod outcome;
 mod owner;
+mod persistent;
 mod pool;
 mod registry;
-mod resident;
 mod sandbox;
 mod session;
 mod slot;
-mod start;
+mod spec;
 mod streams;
 mod wording;
 
-pub use error::{Error, Result};
+pub use error::{Error, LinkFailure, Result};
 pub use files::Download;
 pub use job::{Event, Interrupter, Running};
 pub use outcome::{History, Outcome, Saved, Started};
 pub use owner::DEFAULT_SESSION;
+pub use persistent::Tenant;
 pub use pool::{Pool, Usage};
 pub use registry::Registry;
-pub use resident::Tenant;
-pub use sandbox::Launcher;
 pub use session::Session;
+pub use spec::Spec;
 pub use takeback_wire::{Difference, list, size};
 pub use wording::failure::{Cause, Failure};
 pub use wording::refusal::{Reason, Refusal};

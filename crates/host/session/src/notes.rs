@@ -4,15 +4,16 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 const MAX_NOTES_OF_A_BRANCH: usize = 10;
 const MAX_NOTES: usize = 200;
+const MAX_NOTE_BYTES: usize = 32 << 10;
 
 #[derive(Clone, Default)]
 pub(crate) struct Notes(Arc<Mutex<Vec<(Option<u32>, String)>>>);
 
 impl Notes {
     /// Without a branch, it is for whichever asks first.
-    pub(crate) fn add(&self, branch: Option<u32>, text: String) {
+    pub(crate) fn add(&self, branch: Option<u32>, text: &str) {
         let mut notes = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let note = (branch, text);
+        let note = (branch, text[..text.floor_char_boundary(MAX_NOTE_BYTES)].to_owned());
         let waiting = notes.iter().filter(|(other, _)| *other == branch).count();
         if waiting < MAX_NOTES_OF_A_BRANCH && !notes.contains(&note) {
             // A closed branch never asks for its own.

@@ -1,31 +1,31 @@
 //! Where all owners get their sandboxes: a few warm ones, and a limit on the total.
 
 use std::convert::Infallible;
-use std::path::PathBuf;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use takeback_sandbox::Backend;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
-use crate::sandbox::Launcher;
-use crate::start::Start;
-use crate::{Reason, Refusal, Result};
+use crate::launch::Launch;
+use crate::sandbox::Sandbox;
+use crate::{Reason, Refusal, Result, Spec};
 
 /// Lets the first cell of a sandbox that was just handed out run before its successor starts.
 const REFILL_DELAY: Duration = Duration::from_millis(50);
 
 /// A sandbox leaves the pool for one owner, and never comes back.
 pub struct Pool {
-    pub(crate) launcher: Arc<Launcher>,
-    most: usize,
-    places: Arc<Semaphore>,
-    warm: Mutex<Warm>,
+    pub(crate) backend: Arc<dyn Backend>,
+    limit: usize,
+    permits: Arc<Semaphore>,
+    warm: Mutex<Vec<(Arc<Spec>, Launch)>>,
     taken: Notify,
-    pub(crate) counts: Counts,
+    counts: Mutex<Usage>,
 }
 
 /// The pool's present state, and what has happened since it was made.
+#[derive(Clone, Copy, Default)]
 pub struct Usage {
     pub in_use: usize,
     pub most: usize,
@@ -37,46 +37,19 @@ pub struct Usage {
     pub lost: u64,
 }
 
-#[derive(Default)]
-pub(crate) struct Counts {
-    warm_starts: AtomicU64,
-    cold_starts: AtomicU64,
-    refused: AtomicU64,
-    pub expired: AtomicU64,
-    pub lost: AtomicU64,
-}
-
-#[derive(Default)]
-struct Warm {
-    /// A running sandbox cannot be given another.
-    workspace: Option<PathBuf>,
-    starts: Vec<Start>,
-}
-
 impl Pool {
-    /// `most` limits the sandboxes in use. Warm ones come on top.
-    pub fn new(launcher: Arc<Launcher>, most: Option<usize>) -> Arc<Self> {
-        let most = most.unwrap_or(usize::MAX).min(Semaphore::MAX_PERMITS);
-        Arc::new(Self {
-            launcher,
-            most,
-            places: Arc::new(Semaphore::new(most)),
-            warm: Mutex::default(),
-            taken: Notify::new(),
-            counts: Counts::default(),
-        })
+    /// `limit` is on the sandboxes in use. Warm ones come on top.
+    pub fn new(backend: Arc<dyn Backend>, limit: Option<usize>) -> Arc<Self> {
+        let limit = limit.unwrap_or(usize::MAX).min(Semaphore::MAX_PERMITS);
+        let (permits, (warm, taken, counts)) = (Semaphore::new(limit).into(), Default::default());
+        Arc::new(Self { backend, limit, permits, warm, taken, counts })
     }
 
-    /// Keeps `count` sandboxes ready for sessions with this `workspace`. One that fails to start
-    /// is tried again only when another is asked for, so a broken set-up does not spin.
-    pub async fn keep_warm(&self, count: usize, workspace: Option<PathBuf>) -> Infallible {
-        self.warm().workspace = workspace;
+    /// Keeps `count` sandboxes ready for sessions with this `spec`. One that fails to start is
+    /// tried again only when another is asked for, so a broken set-up does not spin.
+    pub async fn keep_warm(&self, count: usize, spec: Arc<Spec>) -> Infallible {
         loop {
-            {
-                let Warm { workspace, starts } = &mut *self.warm();
-                let new = || Start::new(self.launcher.clone(), workspace.clone());
-                starts.resize_with(count, new);
-            }
+            self.warm().resize_with(count, || (spec.clone(), self.launch(spec.clone())));
             self.taken.notified().await;
             tokio::time::sleep(REFILL_DELAY).await;
         }
@@ -84,61 +57,56 @@ impl Pool {
 
     /// Ends the warm sandboxes.
     pub fn close(&self) {
-        std::mem::take(&mut self.warm().starts).into_iter().for_each(Start::end);
+        self.warm().drain(..).for_each(|(_, launch)| launch.end());
     }
 
     pub fn usage(&self) -> Usage {
-        let read = |count: &AtomicU64| count.load(Ordering::Relaxed);
-        Usage {
-            in_use: self.most - self.places.available_permits(),
-            most: self.most,
-            warm: self.warm().starts.iter().filter(|start| is_alive(start) == Some(true)).count(),
-            warm_starts: read(&self.counts.warm_starts),
-            cold_starts: read(&self.counts.cold_starts),
-            refused: read(&self.counts.refused),
-            expired: read(&self.counts.expired),
-            lost: read(&self.counts.lost),
-        }
+        let warm = self.warm().iter().filter(|(_, launch)| is_alive(launch) == Some(true)).count();
+        let in_use = self.limit - self.permits.available_permits();
+        Usage { in_use, most: self.limit, warm, ..*self.counts() }
     }
 
     /// The right to one sandbox, for as long as it is held.
-    pub(crate) fn place(&self) -> Result<OwnedSemaphorePermit> {
-        self.places.clone().try_acquire_owned().map_err(|_| {
-            count(&self.counts.refused);
+    pub(crate) fn permit(&self) -> Result<OwnedSemaphorePermit> {
+        self.permits.clone().try_acquire_owned().map_err(|_| {
+            self.counts().refused += 1;
             let message = format!(
                 "The server is full: it is at its limit of sandboxes (--max-total-sessions {}). End one of yours with close_session, or try again later.",
-                self.most
+                self.limit
             );
             Refusal::new(Reason::Limit, message).into()
         })
     }
 
-    pub(crate) fn start(&self, workspace: Option<PathBuf>) -> Start {
+    /// A warm sandbox if one has this very `spec`, or else a new one.
+    pub(crate) fn take(&self, spec: &Arc<Spec>) -> Launch {
         let mut warm = self.warm();
-        if warm.workspace == workspace {
-            self.taken.notify_one();
-            warm.starts.retain(|start| is_alive(start) != Some(false));
-            let ready = warm.starts.iter().position(|start| is_alive(start).is_some());
-            if !warm.starts.is_empty() {
-                let Counts { warm_starts, cold_starts, .. } = &self.counts;
-                count(if ready.is_some() { warm_starts } else { cold_starts });
-                return warm.starts.remove(ready.unwrap_or(0));
-            }
+        self.taken.notify_one();
+        warm.retain(|(_, launch)| is_alive(launch) != Some(false));
+        let fits = (0..warm.len()).filter(|&index| Arc::ptr_eq(&warm[index].0, spec));
+        let readiest = fits.min_by_key(|&index| warm[index].1.outcome().is_none());
+        let found = readiest.map(|index| warm.remove(index).1);
+        match found.as_ref().and_then(Launch::outcome) {
+            Some(_) => self.counts().warm_starts += 1,
+            None => self.counts().cold_starts += 1,
         }
-        count(&self.counts.cold_starts);
-        Start::new(self.launcher.clone(), workspace)
+        found.unwrap_or_else(|| self.launch(spec.clone()))
     }
 
-    fn warm(&self) -> MutexGuard<'_, Warm> {
+    pub(crate) fn counts(&self) -> MutexGuard<'_, Usage> {
+        self.counts.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn launch(&self, spec: Arc<Spec>) -> Launch {
+        Launch::spawn(|report| Sandbox::launch(self.backend.clone(), spec, report))
+    }
+
+    fn warm(&self) -> MutexGuard<'_, Vec<(Arc<Spec>, Launch)>> {
         self.warm.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-pub(crate) fn count(count: &AtomicU64) {
-    count.fetch_add(1, Ordering::Relaxed);
-}
-
 /// None while it is still starting.
-fn is_alive(start: &Start) -> Option<bool> {
-    Some(start.outcome()?.is_ok_and(|sandbox| !sandbox.connection.has_ended()))
+fn is_alive(launch: &Launch) -> Option<bool> {
+    Some(launch.outcome()?.is_ok_and(|sandbox| !sandbox.connection.has_ended()))
 }

@@ -1,18 +1,18 @@
-//! One owner's sessions, each named by a handle.
+//! One owner's sessions, in a table by name.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use takeback_sandbox::Report;
-use takeback_wire::{TRUNK, list};
+use takeback_wire::{BranchInfo, Forked, MAX_STREAMS, Operation, Point, Request, TRUNK, list};
 
+use crate::branch::Branch;
 use crate::owner::{DEFAULT_SESSION, Owner};
-use crate::resident::Tenant;
 use crate::sandbox::new_id;
 use crate::slot::Slot;
-use crate::{Error, Pool, Result, Session};
+use crate::wording::state::losses;
+use crate::{Error, Pool, Result, Session, Spec, Tenant};
 
 /// How many expired sessions can still be named, to hear why they ended and to reach their files.
 const MAX_EXPIRED: usize = 1000;
@@ -20,166 +20,205 @@ const MAX_EXPIRED: usize = 1000;
 /// Every sandbox ends when this is dropped, but for those of a [`Tenant`].
 pub struct Registry {
     owner: Arc<Owner>,
-    slots: Mutex<BTreeMap<String, Arc<Slot>>>,
+    /// What each new sandbox starts with.
+    spec: Arc<Spec>,
+    names: Mutex<Names>,
 }
 
+/// The sandbox and the branch that each handle stands for.
+type Names = BTreeMap<String, (Arc<Slot>, Arc<Branch>)>;
+
 impl Registry {
-    /// With a `workspace`, every sandbox sees that folder. Without, each gets its own.
     pub fn new(
         pool: Arc<Pool>,
-        workspace: Option<PathBuf>,
-        most_sandboxes: usize,
+        spec: Arc<Spec>,
+        max_sandboxes: usize,
         tenant: Option<Tenant>,
     ) -> Self {
-        let owner = Arc::new(Owner::new(pool, workspace, most_sandboxes, tenant));
-        Self { owner, slots: Mutex::default() }
+        let owner = Arc::new(Owner::new(pool, max_sandboxes, tenant));
+        Self { owner, spec, names: Mutex::default() }
     }
 
     /// Starts the default session's sandbox without waiting for it.
     pub fn warm_up(&self) {
         // The first call meets any refusal again.
-        let _ = self.default_slot().start();
+        let _ = self.slot(DEFAULT_SESSION).start();
     }
 
     /// An empty handle is the default session. `report` takes the progress of its calls.
     pub fn session(&self, handle: &str, report: Report) -> Result<Session> {
-        let (root, branch) = handle
-            .split_once('.')
-            .map_or((handle, Ok(TRUNK)), |(root, branch)| (root, branch.parse()));
-        let slot = match root {
-            _ if handle.is_empty() || root == DEFAULT_SESSION => Some(self.default_slot()),
-            _ => self.slots().get(root).cloned(),
-        };
-        if let Some((slot, branch)) = slot.zip(branch.ok()) {
-            if let Some(queue) = slot.queue(branch) {
-                return Ok(Session::new(slot, branch, queue, report));
-            }
-            if slot.has_ended_branch(branch) {
-                return Err(Error::BranchLost(handle.to_owned()));
-            }
+        if handle.is_empty() || handle == DEFAULT_SESSION {
+            let slot = self.slot(DEFAULT_SESSION);
+            return Ok(Session::new(slot.clone(), slot.trunk.clone(), report));
         }
-        Err(Error::UnknownSession { handle: handle.to_owned(), known: list(&self.handles(), ", ") })
+        let found = self.names().get(handle).cloned();
+        let (slot, branch) = found.ok_or_else(|| Error::UnknownSession {
+            handle: handle.to_owned(),
+            known: list(&self.handles(), ", "),
+        })?;
+        branch.require_open()?;
+        Ok(Session::new(slot, branch, report))
     }
 
     /// As [`Self::session`], but also finds the sessions that other servers have made.
     pub async fn find(&self, handle: &str, report: Report) -> Result<Session> {
         let known = self.session(handle, report.clone());
-        if known.is_ok() || self.owner.tenancy.is_none() {
+        if known.is_ok() || self.owner.persistent.is_none() {
             return known;
         }
-        let present = self.adopt_all().await?;
-        if let Some((root, _)) = handle.split_once('.')
-            && present.contains(root)
-        {
-            self.session(root, report.clone())?.in_background().learn_branches().await?;
+        // Asking a sandbox keeps it alive, so only one that can have given this name is asked.
+        let roots = self.adopt_all().await?;
+        if let Some(root) = roots.iter().find(|root| handle.starts_with(&format!("{root}."))) {
+            self.adopt_branches(&self.session(root, report.clone())?.in_background()).await?;
         }
         self.session(handle, report)
     }
 
-    /// As [`Self::handles`], with other servers' sandboxes and their branches of this session.
+    /// The open sessions, with other servers' sandboxes and their branches of this session.
     pub async fn all_handles(&self, session: &Session) -> Result<Vec<String>> {
-        if self.owner.tenancy.is_none() {
+        if self.owner.persistent.is_none() {
             return Ok(self.handles());
         }
-        session.learn_branches().await?;
-        let mut present = self.adopt_all().await?;
-        present.insert(self.default_slot().handle.clone());
-        let slots = self.slots();
-        Ok(present
-            .iter()
-            .filter_map(|root| slots.get(root))
-            .flat_map(|slot| slot.handles())
-            .collect())
+        self.adopt_branches(session).await?;
+        let mut roots = self.adopt_all().await?;
+        roots.insert(DEFAULT_SESSION.to_owned());
+        Ok(roots.iter().flat_map(|root| handles_in(&self.slot(root))).collect())
     }
 
     /// Starts a separate sandbox, and waits until it is ready.
     pub async fn new_session(&self, report: Report) -> Result<Session> {
-        let present = self.adopt_all().await?;
-        let named = present.iter().filter(|handle| *handle != DEFAULT_SESSION).count();
-        if named > 0 && named + 1 >= self.owner.most_sandboxes {
+        let roots = self.adopt_all().await?;
+        let named = roots.iter().filter(|handle| *handle != DEFAULT_SESSION).count();
+        if named > 0 && named + 1 >= self.owner.max_sandboxes {
             return Err(self.owner.too_many().into());
         }
-        let handle = format!("s-{}", new_id());
-        let slot = Slot::new(handle.clone(), self.owner.clone());
-        slot.start()?;
-        self.slots().insert(handle.clone(), slot);
+        let slot = self.slot(&format!("s-{}", new_id()));
         // If the start fails or is cancelled, nobody has learnt the handle.
-        let mut unclaimed = Unclaimed(self, Some(&handle));
-        let session = self.session(&handle, report)?;
+        let mut unclaimed = Unclaimed(self, Some(&slot));
+        let session = Session::new(slot.clone(), slot.trunk.clone(), report);
         session.started().await?;
         unclaimed.1 = None;
         Ok(session)
     }
 
+    /// Returns the new branch, and what it could not take along.
+    pub async fn fork(&self, parent: &Session, point: Point) -> Result<(Session, Vec<String>)> {
+        let forked: Forked = parent.operate(Operation::Fork(point)).await?;
+        let branch = self.add_branch(&parent.slot, forked.branch);
+        let session = Session::new(parent.slot.clone(), branch, parent.report.clone());
+        Ok((session, losses(&forked.losses)))
+    }
+
     /// Ends a branch, or a sandbox with all of its branches. Returns the handles that went.
     pub async fn close(&self, session: &Session) -> Result<Vec<String>> {
-        if session.handle() == session.root_handle() {
-            let closed = self.close_sandbox(session.root_handle());
-            if let Some(tenancy) = &self.owner.tenancy {
-                tenancy.remove(session.root_handle(), None).await?;
+        let Session { slot, branch, .. } = session;
+        if branch.number == TRUNK {
+            let closed = self.close_sandbox(slot);
+            if let Some(persistent) = &self.owner.persistent {
+                persistent.remove(&branch.handle, None).await?;
             }
             return Ok(closed);
         }
-        session.close_branch().await?;
-        Ok(vec![session.handle()])
-    }
-
-    pub fn handles(&self) -> Vec<String> {
-        self.default_slot();
-        let is_open =
-            |slot: &&Arc<Slot>| slot.handle == DEFAULT_SESSION || slot.vacant_since().is_none();
-        self.slots().values().filter(is_open).flat_map(|slot| slot.handles()).collect()
+        let mut exchange = session.request(&Request::Close { branch: branch.number }).await?;
+        self.remove_branch(slot, branch);
+        exchange.answer().await.map(|()| vec![session.handle()])
     }
 
     /// Ends each sandbox that no call has used for `limit`. Call it often, as it also notes which
     /// are busy. The next call in such a session says that it expired, and the one after works.
     pub fn expire_idle(&self, now: Instant, limit: Duration) {
-        let slots: Vec<_> = self.slots().values().cloned().collect();
+        let slots = self.slots();
         slots.iter().for_each(|slot| slot.expire_if_idle(now, limit));
-        let named = slots.iter().filter(|slot| slot.handle != DEFAULT_SESSION);
+        let named = slots.iter().filter(|slot| slot.trunk.handle != DEFAULT_SESSION);
         let mut expired: Vec<_> =
-            named.filter_map(|slot| Some((slot.vacant_since()?, &slot.handle))).collect();
-        expired.sort_unstable();
-        for (_, handle) in expired.into_iter().rev().skip(MAX_EXPIRED) {
-            self.close_sandbox(handle);
+            named.filter_map(|slot| Some((slot.vacant_since()?, slot))).collect();
+        expired.sort_unstable_by_key(|(since, _)| *since);
+        for (_, slot) in expired.into_iter().rev().skip(MAX_EXPIRED) {
+            self.close_sandbox(slot);
         }
     }
 
     /// How many count against the owner's limit or the pool's.
     pub fn sandboxes(&self) -> usize {
-        self.slots().values().filter(|slot| slot.vacant_since().is_none()).count()
+        self.slots().iter().filter(|slot| slot.vacant_since().is_none()).count()
     }
 
     pub fn close_all(&self) {
-        std::mem::take(&mut *self.slots()).values().for_each(|slot| slot.close());
+        let names = std::mem::take(&mut *self.names());
+        names.values().for_each(|(slot, _)| slot.close());
+    }
+
+    fn handles(&self) -> Vec<String> {
+        let default = self.slot(DEFAULT_SESSION);
+        let is_open =
+            |slot: &Arc<Slot>| Arc::ptr_eq(slot, &default) || slot.vacant_since().is_none();
+        self.slots().into_iter().filter(is_open).flat_map(|slot| handles_in(&slot)).collect()
     }
 
     /// Gives a slot to each sandbox that the back end keeps for us, and returns their handles.
     async fn adopt_all(&self) -> Result<BTreeSet<String>> {
-        let Some(tenancy) = &self.owner.tenancy else { return Ok(BTreeSet::new()) };
-        let listed = tenancy.list().await?;
-        let mut slots = self.slots();
-        slots.values().for_each(|slot| slot.drop_broken_connection());
-        for (handle, id) in &listed {
-            let new = || Slot::new(handle.clone(), self.owner.clone());
-            slots.entry(handle.clone()).or_insert_with(new).adopt(id.clone());
-        }
+        let Some(persistent) = &self.owner.persistent else { return Ok(BTreeSet::new()) };
+        let listed = persistent.list().await?;
+        self.slots().iter().for_each(|slot| slot.drop_broken_connection());
+        listed.iter().for_each(|(handle, id)| self.slot(handle).adopt(id.clone()));
         Ok(listed.into_iter().map(|(handle, _)| handle).collect())
     }
 
-    fn close_sandbox(&self, handle: &str) -> Vec<String> {
-        let Some(slot) = self.slots().remove(handle) else { return Vec::new() };
+    /// Catches up with the branches that other servers have made and closed.
+    async fn adopt_branches(&self, session: &Session) -> Result<()> {
+        let (slot, before) = (&session.slot, session.slot.branches());
+        let open: Vec<BranchInfo> = session.request(&Request::Branches).await?.answer().await?;
+        let open = open.iter().map(|info| info.branch).filter(|number| *number != TRUNK);
+        let open: Vec<_> = open.take(MAX_STREAMS).collect();
+        for closed in before.iter().skip(1).filter(|branch| !open.contains(&branch.number)) {
+            self.remove_branch(slot, closed);
+        }
+        for number in open {
+            self.add_branch(slot, number);
+        }
+        Ok(())
+    }
+
+    /// Every server gives a branch the same name, so they need not tell each other.
+    fn add_branch(&self, slot: &Arc<Slot>, number: u32) -> Arc<Branch> {
+        let branch = slot.add_branch(format!("{}.{number}", slot.trunk.handle), number);
+        let mut names = self.names();
+        if names.len() > 2 * MAX_EXPIRED {
+            names.retain(|_, (_, branch)| branch.require_open().is_ok());
+        }
+        names.insert(branch.handle.clone(), (slot.clone(), branch.clone()));
+        branch
+    }
+
+    fn remove_branch(&self, slot: &Slot, branch: &Arc<Branch>) {
+        self.names().retain(|_, (_, other)| !Arc::ptr_eq(other, branch));
+        slot.remove_branch(branch);
+    }
+
+    fn close_sandbox(&self, slot: &Arc<Slot>) -> Vec<String> {
+        self.names().retain(|_, (other, _)| !Arc::ptr_eq(other, slot));
+        let closed = handles_in(slot);
         slot.close();
-        slot.handles()
+        closed
     }
 
-    fn default_slot(&self) -> Arc<Slot> {
-        let new = || Slot::new(DEFAULT_SESSION.to_owned(), self.owner.clone());
-        self.slots().entry(DEFAULT_SESSION.to_owned()).or_insert_with(new).clone()
+    /// Makes one if there is none of that name.
+    fn slot(&self, handle: &str) -> Arc<Slot> {
+        let new = || {
+            let slot = Slot::new(handle.to_owned(), self.spec.clone(), self.owner.clone());
+            (slot.clone(), slot.trunk.clone())
+        };
+        self.names().entry(handle.to_owned()).or_insert_with(new).0.clone()
     }
 
-    fn slots(&self) -> MutexGuard<'_, BTreeMap<String, Arc<Slot>>> {
-        self.slots.lock().unwrap_or_else(PoisonError::into_inner)
+    fn slots(&self) -> Vec<Arc<Slot>> {
+        let names = self.names();
+        let trunks = names.values().filter(|(slot, branch)| Arc::ptr_eq(&slot.trunk, branch));
+        trunks.map(|(slot, _)| slot.clone()).collect()
+    }
+
+    fn names(&self) -> MutexGuard<'_, Names> {
+        self.names.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -189,16 +228,20 @@ impl Drop for Registry {
     }
 }
 
-struct Unclaimed<'a>(&'a Registry, Option<&'a str>);
+struct Unclaimed<'a>(&'a Registry, Option<&'a Arc<Slot>>);
 
 impl Drop for Unclaimed<'_> {
     fn drop(&mut self) {
-        if let Some(handle) = self.1 {
-            self.0.close_sandbox(handle);
-            if let Some(tenancy) = self.0.owner.tenancy.clone() {
-                let handle = handle.to_owned();
-                tokio::spawn(async move { tenancy.remove(&handle, None).await });
+        if let Some(slot) = self.1 {
+            self.0.close_sandbox(slot);
+            if let Some(persistent) = self.0.owner.persistent.clone() {
+                let handle = slot.trunk.handle.clone();
+                tokio::spawn(async move { persistent.remove(&handle, None).await });
             }
         }
     }
+}
+
+fn handles_in(slot: &Slot) -> Vec<String> {
+    slot.branches().iter().map(|branch| branch.handle.clone()).collect()
 }

@@ -1,36 +1,19 @@
 //! A running sandbox, and how one is started.
 
 use std::any::Any;
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
 
-use takeback_sandbox::network::Rules;
 use takeback_sandbox::{Backend, Launched, Report};
-use takeback_wire::{self as wire, Event, JobId, Limits, Link, Request, Settings, Side};
+use takeback_wire::{self as wire, Event, JobId, Link, Request, Settings, Side};
 
 use crate::connection::Connection;
 use crate::error::{Error, Result};
 use crate::notes::Notes;
 use crate::outcome::Started;
-use crate::streams::Streams;
-
-/// Starts sandboxes, all alike.
-pub struct Launcher {
-    pub backend: Arc<dyn Backend>,
-    /// None where the cells have the host's network, and so need no proxy.
-    pub network: Option<Arc<Rules>>,
-    /// The toolsets' own Python.
-    pub modules: BTreeMap<String, String>,
-    pub preload: Vec<String>,
-    pub preload_timeout: Duration,
-    /// How long a guest may leave a heartbeat unanswered before its sandbox is ended.
-    pub heartbeat_timeout: Duration,
-    pub snapshots: bool,
-    pub limits: Limits,
-}
+use crate::spec::Spec;
+use crate::streams::{Streams, one_line};
 
 /// The sandbox ends when this is dropped.
 pub(crate) struct Sandbox {
@@ -46,37 +29,37 @@ pub(crate) struct Sandbox {
     guard: Mutex<Option<Box<dyn Any + Send + Sync>>>,
 }
 
-impl Launcher {
+impl Sandbox {
     pub(crate) async fn launch(
-        &self,
-        workspace: Option<PathBuf>,
+        backend: Arc<dyn Backend>,
+        spec: Arc<Spec>,
         report: Report,
-    ) -> Result<Sandbox> {
-        let id = new_id();
+    ) -> Result<Self> {
+        let (id, workspace) = (new_id(), spec.workspace.clone());
         let request =
             takeback_sandbox::Request { id: id.clone(), workspace, report: report.clone() };
-        let launched = self.backend.launch(request).await;
+        let launched = backend.launch(request).await;
         let launched = launched.map_err(|error| Error::NotStarted(format!("{error:#}")))?;
-        self.begin(id, launched, report).await.map_err(|error| match error {
+        Self::connect(id, launched, &spec, report).await.map_err(|error| match error {
             Error::Refused(refusal) => Error::NotStarted(refusal.message),
             other => other,
         })
     }
 
     /// Has the supervisor start Python, unless another server already has.
-    pub(crate) async fn begin(
-        &self,
+    pub(crate) async fn connect(
         id: String,
         launched: Launched,
+        spec: &Spec,
         report: Report,
-    ) -> Result<Sandbox> {
+    ) -> Result<Self> {
         let Launched { reader, writer, guest, host_workspace, guard } = launched;
         let (link, streams) = Link::start(reader, writer, Side::Host);
         let notes = Notes::default();
-        tokio::spawn(Streams::new(id.clone(), self.network.clone(), notes.clone()).serve(streams));
-        let connection = Connection::greet(link, self.heartbeat_timeout).await?;
+        tokio::spawn(Streams::new(id.clone(), spec.network.clone(), notes.clone()).serve(streams));
+        let connection = Connection::greet(link, spec.heartbeat_timeout).await?;
 
-        match self.preload.as_slice() {
+        match spec.preload.as_slice() {
             [] => report("Starting Python"),
             modules => report(&format!("Starting Python and importing {}", modules.join(", "))),
         }
@@ -84,16 +67,17 @@ impl Launcher {
             python: guest.python,
             workspace: guest.workspace,
             environment: guest.environment,
-            proxy: self.network.is_some(),
-            modules: self.modules.clone(),
-            preload: self.preload.clone(),
-            preload_timeout: self.preload_timeout,
-            snapshots: self.snapshots,
+            binds: spec.binds.clone(),
+            proxy: spec.network.is_some(),
+            modules: spec.modules.clone(),
+            preload: spec.preload.clone(),
+            preload_timeout: spec.preload_timeout,
+            snapshots: spec.snapshots,
             debug: tracing::enabled!(tracing::Level::DEBUG),
-            limits: self.limits,
+            limits: spec.limits,
         }));
         let answer = async {
-            let (mut channel, _place) = connection.open().await?;
+            let (mut channel, _permit) = connection.open().await?;
             channel.sender.send(&boot, &[]).await?;
             channel.receiver.receive::<Event<wire::Started>>().await
         };
@@ -104,14 +88,14 @@ impl Launcher {
             Err(error) => return Err(Error::no_answer(&error)),
         };
 
-        let no_snapshots = started.snapshots_off.iter().filter(|_| self.snapshots);
+        let no_snapshots = started.snapshots_off.iter().filter(|_| spec.snapshots);
         let no_snapshots = no_snapshots
             .map(|reason| format!("Snapshots are off, so a crash loses all variables: {reason}."));
         for note in no_snapshots.chain(started.preload_errors()) {
-            tracing::warn!("{note}");
-            notes.add(None, note);
+            tracing::warn!("{}", one_line(&note));
+            notes.add(None, &note);
         }
-        Ok(Sandbox {
+        Ok(Self {
             id,
             started,
             host_workspace,
@@ -123,9 +107,7 @@ impl Launcher {
             guard: Mutex::new(Some(guard)),
         })
     }
-}
 
-impl Sandbox {
     pub(crate) fn new_job_id(&self) -> JobId {
         self.last_job.fetch_add(1, Ordering::Relaxed)
     }

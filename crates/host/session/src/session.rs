@@ -2,59 +2,62 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use takeback_sandbox::Report;
-use takeback_wire::{
-    self as wire, BranchInfo, Call, Cell, Difference, Forked, MAX_STREAMS, Operation, Point,
-    Request, TRUNK,
-};
+use takeback_wire::{self as wire, Call, Cell, Difference, Operation, Point, Request};
 use tokio::sync::OwnedMutexGuard;
 
+use crate::branch::Branch;
 use crate::error::Result;
 use crate::exchange::Exchange;
 use crate::job::Running;
 use crate::outcome::{self, History, Outcome, Saved, Started};
 use crate::sandbox::Sandbox;
-use crate::slot::{Queue, Slot};
-use crate::wording::state::{Restored, losses};
+use crate::slot::Slot;
+use crate::wording::state::Restored;
 
 #[derive(Clone)]
 pub struct Session {
-    slot: Arc<Slot>,
-    branch: u32,
-    queue: Queue,
-    /// Whether its errors reach the agent.
-    is_agents: bool,
+    pub(crate) slot: Arc<Slot>,
+    pub(crate) branch: Arc<Branch>,
     pub(crate) report: Report,
+    is_background: bool,
 }
 
 impl Session {
     pub fn handle(&self) -> String {
-        self.slot.handle_of(self.branch)
+        self.branch.handle.clone()
     }
 
     /// The handle of the session that this one was branched from, at however many removes.
     pub fn root_handle(&self) -> &str {
-        &self.slot.handle
+        &self.slot.trunk.handle
     }
 
     /// For work that the agent does not see. It leaves the news of a lost state for the agent's
     /// next call.
     pub fn in_background(self) -> Self {
-        Self { is_agents: false, ..self }
+        Self { is_background: true, ..self }
     }
 
     /// Hold this across a whole tool call, so that calls run in the order in which they came.
     pub async fn turn(&self) -> OwnedMutexGuard<()> {
-        self.queue.clone().lock_owned().await
+        let turn = self.branch.queue.clone().lock_owned().await;
+        if self.branch.has_cancelled.swap(false, Ordering::Relaxed) && self.slot.current().is_some()
+        {
+            // Any job waits for a cancelled one, and brings word of it. This call may start none.
+            let _ = self.clone().in_background().history(false).await;
+        }
+        turn
     }
 
     /// A value that a toolset keeps with this session or branch until it is closed, one of each type.
     pub fn attachment<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
-        self.slot.attachment(self.branch)
+        self.branch.attachment()
     }
 
     pub async fn started(&self) -> Result<Started> {
@@ -73,7 +76,9 @@ impl Session {
 
     /// What became of calls that were cancelled, if no cell's reply has said so yet.
     pub fn take_urgent_notes(&self) -> Vec<String> {
-        self.slot.current().map_or(Vec::new(), |sandbox| sandbox.urgent_notes.take(self.branch))
+        self.slot
+            .current()
+            .map_or(Vec::new(), |sandbox| sandbox.urgent_notes.take(self.branch.number))
     }
 
     pub async fn execute(&self, cell: Cell) -> Result<Outcome> {
@@ -129,13 +134,6 @@ impl Session {
         self.operate(Operation::Diff { old, new, hide_from, timeout }).await
     }
 
-    /// Returns the branch, and what it could not take along.
-    pub async fn fork(&self, point: Point) -> Result<(Self, Vec<String>)> {
-        let forked: Forked = self.operate(Operation::Fork(point)).await?;
-        let (branch, not_restored) = (forked.branch, losses(&forked.losses));
-        Ok((Self { branch, queue: self.slot.add_branch(branch), ..self.clone() }, not_restored))
-    }
-
     pub async fn history(&self, measure_memory: bool) -> Result<History> {
         self.operate(Operation::History { measure_memory })
             .await
@@ -147,28 +145,8 @@ impl Session {
         self.operate(operation).await.map(outcome::last_error)
     }
 
-    pub(crate) fn new(slot: Arc<Slot>, branch: u32, queue: Queue, report: Report) -> Self {
-        Self { slot, branch, queue, is_agents: true, report }
-    }
-
-    /// Catches up with the branches that other servers have made and closed.
-    pub(crate) async fn learn_branches(&self) -> Result<()> {
-        let before = self.slot.branches();
-        let open: Vec<BranchInfo> = self.request(&Request::Branches).await?.answer().await?;
-        let open: Vec<_> = open.iter().map(|info| info.branch).collect();
-        for closed in before.into_iter().filter(|branch| *branch != TRUNK && !open.contains(branch))
-        {
-            self.slot.remove_branch(closed);
-        }
-        for branch in open.into_iter().take(MAX_STREAMS) {
-            self.slot.add_branch(branch);
-        }
-        Ok(())
-    }
-
-    pub(crate) async fn close_branch(&self) -> Result<()> {
-        self.slot.remove_branch(self.branch);
-        self.request(&Request::Close { branch: self.branch }).await?.answer().await
+    pub(crate) fn new(slot: Arc<Slot>, branch: Arc<Branch>, report: Report) -> Self {
+        Self { slot, branch, report, is_background: false }
     }
 
     /// For a request that is no job.
@@ -182,26 +160,23 @@ impl Session {
         Ok(self.operate::<wire::Restored>(operation).await?.into())
     }
 
-    async fn operate<T: DeserializeOwned>(&self, operation: Operation) -> Result<T> {
+    pub(crate) async fn operate<T: DeserializeOwned>(&self, operation: Operation) -> Result<T> {
         Ok(self.start_job(operation).await?.answer().await?.0)
     }
 
     async fn start_job(&self, operation: Operation) -> Result<Running> {
-        Running::start(self.exchange().await?, self.branch, operation, self.report.clone()).await
+        Running::start(self.exchange().await?, self.branch.clone(), operation, self.report.clone())
+            .await
     }
 
     async fn exchange(&self) -> Result<Exchange> {
-        Exchange::open(self.slot.clone(), self.sandbox().await?, self.is_agents).await
+        Exchange::open(self.slot.clone(), self.sandbox().await?, self.is_background).await
     }
 
     async fn sandbox(&self) -> Result<Arc<Sandbox>> {
-        if self.is_agents {
-            self.slot.tell()?;
-        }
-        let sandbox = self.slot.sandbox(&self.report).await;
-        if self.is_agents && sandbox.is_err() {
-            self.slot.tell()?;
-        }
-        sandbox
+        let report_loss = || if self.is_background { Ok(()) } else { self.slot.report_loss() };
+        report_loss()?;
+        self.branch.require_open()?;
+        self.slot.sandbox(&self.report).await.or_else(|error| report_loss().and(Err(error)))
     }
 }

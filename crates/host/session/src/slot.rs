@@ -1,9 +1,6 @@
-//! The place of one sandbox, which is started on first use and again after it is lost or expires.
+//! Holds one sandbox, which is started on first use and again after it is lost or expires.
 
-use std::any::Any;
-use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -11,75 +8,60 @@ use takeback_sandbox::Report;
 use takeback_wire::TRUNK;
 use tokio::sync::OwnedSemaphorePermit;
 
+use crate::branch::Branch;
+use crate::error::{Error, LinkFailure, Result};
+use crate::launch::Launch;
 use crate::owner::Owner;
-use crate::pool::count;
-use crate::resident::{GONE, Tenancy};
 use crate::sandbox::Sandbox;
-use crate::start::Start;
-use crate::{Error, Result};
+use crate::spec::Spec;
+use crate::streams::one_line;
 
 pub(crate) struct Slot {
-    /// The handle of its first session. A branch's handle adds a dot and a number.
-    pub handle: String,
+    /// The first session, which outlasts each sandbox.
+    pub trunk: Arc<Branch>,
     owner: Arc<Owner>,
     state: Mutex<State>,
 }
 
-/// Calls take turns on this, in the order in which they came.
-pub(crate) type Queue = Arc<tokio::sync::Mutex<()>>;
-
 struct State {
-    start: Option<Start>,
+    spec: Arc<Spec>,
+    launch: Option<Launch>,
     /// Its share of each limit on sandboxes. A lost sandbox leaves them to its successor.
-    places: Option<Vec<OwnedSemaphorePermit>>,
-    workspace: Option<PathBuf>,
-    queues: BTreeMap<u32, Queue>,
-    attachments: Vec<(u32, Arc<dyn Any + Send + Sync>)>,
-    /// Branches that went with the last sandbox.
-    ended_branches: BTreeSet<u32>,
+    permits: Option<Vec<OwnedSemaphorePermit>>,
+    /// The open branches but for the trunk.
+    branches: Vec<Arc<Branch>>,
     /// A loss of state that the agent has yet to hear of.
-    untold: Option<Error>,
+    unreported: Option<Error>,
     /// The id of a sandbox that outlives our connections, to tell it from a successor.
     known: Option<String>,
     last_used: Instant,
-    is_closed: bool,
 }
 
 impl Slot {
-    pub(crate) fn new(handle: String, owner: Arc<Owner>) -> Arc<Self> {
-        let state = Mutex::new(State {
-            start: None,
-            places: None,
-            workspace: owner.workspace.clone(),
-            queues: BTreeMap::from([(TRUNK, Queue::default())]),
-            attachments: Vec::new(),
-            ended_branches: BTreeSet::new(),
-            untold: None,
-            known: None,
-            last_used: Instant::now(),
-            is_closed: false,
-        });
-        Arc::new(Self { handle, owner, state })
+    pub(crate) fn new(handle: String, spec: Arc<Spec>, owner: Arc<Owner>) -> Arc<Self> {
+        let (launch, permits, branches, unreported, known) = Default::default();
+        let last_used = Instant::now();
+        let state = State { spec, launch, permits, branches, unreported, known, last_used };
+        Arc::new(Self { trunk: Branch::new(handle, TRUNK), owner, state: state.into() })
     }
 
     /// Starts the sandbox if there is none, and counts as a use.
-    pub(crate) fn start(&self) -> Result<Start> {
+    pub(crate) fn start(&self) -> Result<Launch> {
         self.drop_broken_connection();
-        let state = &mut *self.state();
-        if state.is_closed {
-            return Err(Error::closed());
+        let State { spec, launch, permits, known, last_used, .. } = &mut *self.state();
+        self.trunk.require_open()?;
+        *last_used = Instant::now();
+        let handle = &self.trunk.handle;
+        if permits.is_none() {
+            *permits = Some(self.owner.permits(handle)?);
         }
-        state.last_used = Instant::now();
-        if state.places.is_none() {
-            state.places = Some(self.owner.places(&self.handle)?);
-        }
-        let start = || match self.owner.tenancy.clone() {
-            Some(tenancy) => {
-                Start::by(|report| tenancy.open(self.handle.clone(), state.known.clone(), report))
-            }
-            None => self.owner.pool.start(state.workspace.clone()),
+        let new = || match self.owner.persistent.clone() {
+            Some(persistent) => Launch::spawn(|report| {
+                persistent.open(handle.clone(), known.clone(), spec.clone(), report)
+            }),
+            None => self.owner.pool.take(spec),
         };
-        Ok(state.start.get_or_insert_with(start).clone())
+        Ok(launch.get_or_insert_with(new).clone())
     }
 
     pub(crate) async fn sandbox(&self, report: &Report) -> Result<Arc<Sandbox>> {
@@ -87,12 +69,11 @@ impl Slot {
         if let Err(error) = &started {
             // The next call tries again.
             let mut state = self.state();
-            if state.start.take_if(|start| matches!(start.outcome(), Some(Err(_)))).is_some() {
-                state.places = None;
+            if state.launch.take_if(|launch| matches!(launch.outcome(), Some(Err(_)))).is_some() {
+                state.permits = None;
                 if matches!(error, Error::Lost(_)) {
-                    count(&self.owner.pool.counts.lost);
-                    state.forget_sandbox();
-                    state.untold = Some(error.clone());
+                    self.owner.pool.counts().lost += 1;
+                    state.forget_sandbox(error.clone());
                 }
             }
         }
@@ -100,92 +81,82 @@ impl Slot {
     }
 
     /// Fails once for each loss of state that no call of the agent's has met.
-    pub(crate) fn tell(&self) -> Result<()> {
-        self.state().untold.take().map_or(Ok(()), Err)
+    pub(crate) fn report_loss(&self) -> Result<()> {
+        self.state().unreported.take().map_or(Ok(()), Err)
     }
 
-    /// Ends a sandbox that has failed. Its workspace goes to the next one.
-    pub(crate) async fn lose(&self, sandbox: &Sandbox, cause: &io::Error, is_told: bool) -> Error {
-        let fault = match cause.kind() {
-            io::ErrorKind::TimedOut => {
-                Some("it stopped answering for longer than --heartbeat-timeout")
+    /// Ends a sandbox whose link has failed, unless it can be reached afresh.
+    pub(crate) async fn lose(&self, sandbox: &Sandbox, cause: &io::Error) -> Error {
+        if let Err(closed) = self.trunk.require_open() {
+            return closed;
+        }
+        tracing::warn!(
+            "The link to sandbox {} failed: {}",
+            sandbox.id,
+            one_line(&cause.to_string())
+        );
+        let fault = LinkFailure::guests_fault(cause);
+        let handle = &self.trunk.handle;
+        let error = Error::Lost(match &self.owner.persistent {
+            None => fault.unwrap_or(LinkFailure::Killed),
+            Some(persistent) if persistent.has_lost(handle, &sandbox.id, fault.is_some()).await => {
+                fault.unwrap_or(LinkFailure::PodGone)
             }
-            io::ErrorKind::InvalidData => Some("it sent a message that makes no sense"),
-            _ => None,
-        };
-        tracing::debug!("The link to sandbox {} failed: {cause}", sandbox.id);
-        let how = match self.tenancy() {
-            None => fault.unwrap_or("it was killed or removed"),
-            Some(tenancy) if tenancy.has_lost(&self.handle, &sandbox.id, fault.is_some()).await => {
-                fault.unwrap_or(GONE)
-            }
-            Some(_) => return Error::Disconnected(fault.unwrap_or("it was cut")),
-        };
+            Some(_) => return Error::Disconnected(fault.unwrap_or(LinkFailure::Cut)),
+        });
         let mut state = self.state();
-        let error = Error::Lost(how.to_owned());
-        let is_this = |start: &mut Start| matches!(start.outcome(), Some(Ok(current)) if std::ptr::eq(&*current, sandbox));
-        let was_this = state.start.is_none() && state.known.as_ref() == Some(&sandbox.id);
-        if state.start.take_if(is_this).is_some() || was_this {
-            count(&self.owner.pool.counts.lost);
-            state.end(sandbox);
-            state.untold = Some(error.clone());
+        let is_current = state.sandbox().is_some_and(|current| std::ptr::eq(&*current, sandbox));
+        if is_current || (state.launch.is_none() && state.known.as_ref() == Some(&sandbox.id)) {
+            self.owner.pool.counts().lost += 1;
+            state.end(sandbox, error.clone());
         }
-        if is_told {
-            state.untold = None;
-        }
-        if state.is_closed { Error::closed() } else { error }
+        error
     }
 
-    /// Ends the sandbox if no call has used it for `limit`. Its workspace goes to the next one.
+    /// Ends the sandbox if no call has used it for `limit`.
     pub(crate) fn expire_if_idle(&self, now: Instant, limit: Duration) {
         self.drop_broken_connection();
         let mut state = self.state();
-        let outcome = state.start.as_ref().map(Start::outcome);
-        let is_starting = matches!(outcome, Some(None));
-        let sandbox = outcome.flatten().and_then(Result::ok);
+        let is_starting = state.launch.as_ref().is_some_and(|launch| launch.outcome().is_none());
+        let sandbox = state.sandbox();
         if is_starting
             || sandbox.as_ref().is_some_and(|sandbox| sandbox.connection.is_busy())
-            || state.queues.values().any(|queue| queue.try_lock().is_err())
+            || state.branches.iter().chain([&self.trunk]).any(|each| each.queue.try_lock().is_err())
         {
             state.last_used = now;
         } else if now.saturating_duration_since(state.last_used) > limit {
-            if let Some(sandbox) = sandbox.as_ref().filter(|_| self.tenancy().is_some()) {
+            (state.launch, state.permits) = (None, None);
+            match sandbox {
                 // Another server may be using it. If none is, it ends itself.
-                return state.disconnect(sandbox);
-            }
-            (state.start, state.places) = (None, None);
-            if let Some(sandbox) = sandbox {
-                count(&self.owner.pool.counts.expired);
-                state.end(&sandbox);
-                let keeps_files = sandbox.host_workspace.is_some();
-                state.untold = Some(Error::Expired { after: limit, keeps_files });
+                Some(sandbox) if self.owner.persistent.is_some() => state.disconnect(&sandbox),
+                Some(sandbox) => {
+                    self.owner.pool.counts().expired += 1;
+                    let keeps_files = sandbox.host_workspace.is_some();
+                    state.end(&sandbox, Error::Expired { after: limit, keeps_files });
+                }
+                None => {}
             }
         }
     }
 
     /// The sandbox, if one has started.
     pub(crate) fn current(&self) -> Option<Arc<Sandbox>> {
-        self.state().start.as_ref()?.outcome()?.ok()
-    }
-
-    pub(crate) fn tenancy(&self) -> Option<&Tenancy> {
-        self.owner.tenancy.as_ref()
+        self.state().sandbox()
     }
 
     /// Notes a sandbox that another server started, unless we have one of our own to account for.
     pub(crate) fn adopt(&self, id: String) {
         let mut state = self.state();
-        if state.start.is_none() {
+        if state.launch.is_none() {
             state.known.get_or_insert(id);
         }
     }
 
     /// Where a sandbox outlives our connection, the next call finds out whether it is still there.
     pub(crate) fn drop_broken_connection(&self) {
-        if self.tenancy().is_some() {
+        if self.owner.persistent.is_some() {
             let mut state = self.state();
-            let sandbox = state.start.as_ref().and_then(Start::outcome).and_then(Result::ok);
-            if let Some(sandbox) = sandbox.filter(|sandbox| sandbox.connection.has_ended()) {
+            if let Some(sandbox) = state.sandbox().filter(|each| each.connection.has_ended()) {
                 state.disconnect(&sandbox);
             }
         }
@@ -194,60 +165,33 @@ impl Slot {
     /// When it was last used, if it has no sandbox and counts against no limit.
     pub(crate) fn vacant_since(&self) -> Option<Instant> {
         let state = self.state();
-        state.places.is_none().then_some(state.last_used)
+        state.permits.is_none().then_some(state.last_used)
     }
 
     pub(crate) fn close(&self) {
         let mut state = self.state();
-        (state.is_closed, state.places) = (true, None);
-        // An attachment may hold its session, and so this slot.
-        state.attachments.clear();
-        if let Some(start) = state.start.take() {
-            start.end();
-        }
+        state.permits = None;
+        state.branches.drain(..).for_each(|branch| branch.end(Error::closed()));
+        self.trunk.end(Error::closed());
+        state.launch.take().into_iter().for_each(Launch::end);
     }
 
-    pub(crate) fn queue(&self, branch: u32) -> Option<Queue> {
-        self.state().queues.get(&branch).cloned()
+    /// The trunk first, and then in the order in which they were made.
+    pub(crate) fn branches(&self) -> Vec<Arc<Branch>> {
+        [&self.trunk].into_iter().chain(&self.state().branches).cloned().collect()
     }
 
-    pub(crate) fn branches(&self) -> Vec<u32> {
-        self.state().queues.keys().copied().collect()
+    /// Gives the one that is open under this number, if there is one.
+    pub(crate) fn add_branch(&self, handle: String, number: u32) -> Arc<Branch> {
+        let branches = &mut self.state().branches;
+        let index = branches.binary_search_by_key(&number, |branch| branch.number);
+        let index = index.inspect_err(|&at| branches.insert(at, Branch::new(handle, number)));
+        branches[index.unwrap_or_else(|at| at)].clone()
     }
 
-    pub(crate) fn has_ended_branch(&self, branch: u32) -> bool {
-        self.state().ended_branches.contains(&branch)
-    }
-
-    pub(crate) fn add_branch(&self, branch: u32) -> Queue {
-        let mut state = self.state();
-        state.ended_branches.remove(&branch);
-        state.queues.entry(branch).or_default().clone()
-    }
-
-    pub(crate) fn remove_branch(&self, branch: u32) {
-        self.state().queues.remove(&branch);
-        self.state().attachments.retain(|(owner, _)| *owner != branch);
-    }
-
-    pub(crate) fn attachment<T: Default + Send + Sync + 'static>(&self, branch: u32) -> Arc<T> {
-        let mut state = self.state();
-        let mut owned = state.attachments.iter().filter(|(owner, _)| *owner == branch);
-        owned.find_map(|(_, value)| value.clone().downcast().ok()).unwrap_or_else(|| {
-            let value = Arc::new(T::default());
-            if !state.is_closed {
-                state.attachments.push((branch, value.clone()));
-            }
-            value
-        })
-    }
-
-    pub(crate) fn handle_of(&self, branch: u32) -> String {
-        if branch == TRUNK { self.handle.clone() } else { format!("{}.{branch}", self.handle) }
-    }
-
-    pub(crate) fn handles(&self) -> Vec<String> {
-        self.state().queues.keys().map(|branch| self.handle_of(*branch)).collect()
+    pub(crate) fn remove_branch(&self, branch: &Arc<Branch>) {
+        self.state().branches.retain(|other| !Arc::ptr_eq(other, branch));
+        branch.end(Error::closed());
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -256,22 +200,28 @@ impl Slot {
 }
 
 impl State {
+    fn sandbox(&self) -> Option<Arc<Sandbox>> {
+        self.launch.as_ref()?.outcome()?.ok()
+    }
+
     fn disconnect(&mut self, sandbox: &Sandbox) {
         sandbox.end();
-        (self.start, self.places, self.known) = (None, None, Some(sandbox.id.clone()));
+        (self.launch, self.permits, self.known) = (None, None, Some(sandbox.id.clone()));
     }
 
-    fn forget_sandbox(&mut self) {
-        self.known = None;
-        self.ended_branches = self.queues.split_off(&(TRUNK + 1)).into_keys().collect();
-        self.attachments.retain(|(branch, _)| *branch == TRUNK);
-    }
-
-    fn end(&mut self, sandbox: &Sandbox) {
+    /// Its workspace goes to the next one.
+    fn end(&mut self, sandbox: &Sandbox, loss: Error) {
         sandbox.end();
-        self.forget_sandbox();
-        if let Some(workspace) = sandbox.host_workspace.clone().filter(|folder| folder.exists()) {
-            self.workspace = Some(workspace);
+        self.forget_sandbox(loss);
+        if sandbox.host_workspace.as_ref().is_some_and(|folder| folder.exists()) {
+            self.spec = self.spec.with_workspace(sandbox.host_workspace.clone());
+        }
+    }
+
+    fn forget_sandbox(&mut self, loss: Error) {
+        (self.launch, self.known, self.unreported) = (None, None, Some(loss));
+        for branch in self.branches.drain(..) {
+            branch.end(Error::BranchLost(branch.handle.clone()));
         }
     }
 }

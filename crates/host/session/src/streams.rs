@@ -46,7 +46,7 @@ impl Streams {
                 let Some(rules) = self.network.clone() else { return Ok(()) };
                 let notes = self.notes.clone();
                 network::serve(stream, rules, move |refusal| {
-                    notes.add(branch, refusal.to_string())
+                    notes.add(branch, &refusal.to_string())
                 })
                 .await;
                 Ok(())
@@ -67,10 +67,7 @@ impl Streams {
         if *count == MAX_LOG_LINES + 1 {
             tracing::warn!("Sandbox {sandbox} logs too much, so some of its lines are left out");
         } else if *count <= MAX_LOG_LINES {
-            // A line break must not let a guest forge a line of ours.
-            let text = text.chars().take(LogLine::MAX_CHARACTERS);
-            let text: String =
-                text.map(|each| if each.is_control() { ' ' } else { each }).collect();
+            let text = one_line(&text);
             match level {
                 Level::Debug => tracing::debug!("Sandbox {sandbox}: {text}"),
                 Level::Info => tracing::info!("Sandbox {sandbox}: {text}"),
@@ -78,4 +75,10 @@ impl Streams {
             }
         }
     }
+}
+
+/// A line break must not let a guest forge a line of our log.
+pub(crate) fn one_line(text: &str) -> String {
+    let text = text.chars().take(LogLine::MAX_CHARACTERS);
+    text.map(|each| if each.is_control() { ' ' } else { each }).collect()
 }

@@ -51,7 +51,7 @@ pub(crate) async fn serve_stdio(options: Options) -> anyhow::Result<()> {
         () = asked_to_stop() => {}
     }
     dispatcher.sessions.close_all();
-    dispatcher.app.launcher.backend.finish().await;
+    dispatcher.app.backend.finish().await;
     Ok(())
 }
 

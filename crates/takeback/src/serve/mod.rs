@@ -65,7 +65,7 @@ async fn serve(ServeOptions { http, shared }: ServeOptions) -> anyhow::Result<()
     let mut signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
     let listener = listen(address).with_context(|| format!("cannot listen on {address}"))?;
     let address = listener.local_addr()?;
-    let pool = Pool::new(app.launcher.clone(), Some(http.max_total_sessions as usize));
+    let pool = Pool::new(app.backend.clone(), Some(http.max_total_sessions as usize));
     let metrics = Arc::new(Metrics::default());
     let site = Arc::new(Site {
         port: address.port(),
@@ -88,7 +88,7 @@ async fn serve(ServeOptions { http, shared }: ServeOptions) -> anyhow::Result<()
     let accepting = tokio::spawn(connections::accept(listener, site.clone(), closing.clone()));
     tokio::select! {
         () = signals.next() => {}
-        never = site.pool.keep_warm(warm as usize, app.workspace.clone()) => match never {},
+        never = site.pool.keep_warm(warm as usize, app.spec.clone()) => match never {},
         never = keep_house(&site) => match never {},
     }
     finish_work(&site, signals).await;

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use takeback_snapshot::protocol::Wake;
-use takeback_wire::{Loss, Point, Refusal, Restored, SnapshotError};
+use takeback_wire::{Loss, Point, Refusal, Restored, Settings, SnapshotError};
 
 use super::live::Branch;
 use crate::kernel::{Greeting, Kernel, Woke};
@@ -80,6 +80,9 @@ impl Branch {
         let mut restored = Restored { losses: self.end_kernel(), ..Restored::default() };
         if extras.files {
             restored.files = self.take_back_files(&target).await;
+            let Settings { binds, workspace, .. } = &self.context.settings;
+            let outside = binds.iter().filter(|bind| !bind.starts_with(workspace));
+            restored.uncovered_binds = outside.map(|bind| bind.display().to_string()).collect();
         }
         self.end_writing().await;
         let mut clean_start = self.context.clean_start.borrow().as_deref().cloned();

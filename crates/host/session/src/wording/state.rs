@@ -18,7 +18,11 @@ pub struct Restored {
 impl From<wire::Restored> for Restored {
     fn from(restored: wire::Restored) -> Self {
         let mut report = match (restored.label.map(label), &restored.fell_back) {
-            (None, _) => "There was no snapshot to go back to, so Python was started again and all variables are lost.".to_owned(),
+            (None, None | Some(SnapshotError::NotTaken)) => "There was no snapshot to go back to, so Python was started again and all variables are lost.".to_owned(),
+            (None, Some(cause)) => format!(
+                "No snapshot would wake ({}), so Python was started again and all variables are lost.",
+                snapshot_error(cause)
+            ),
             (Some(label), Some(cause)) => format!(
                 "The right snapshot would not wake: {}. State restored to {label}, which is older.",
                 snapshot_error(cause)
@@ -34,6 +38,12 @@ impl From<wire::Restored> for Restored {
         }
         for sentence in &restored.files {
             report += &format!("\n{sentence}");
+        }
+        if !restored.uncovered_binds.is_empty() {
+            report += &format!(
+                "\nThis covers /app alone. Any change in these binds (--container-bind) stays: {}.",
+                list(&restored.uncovered_binds, ", ")
+            );
         }
         Self {
             state: restored.state,

@@ -17,7 +17,7 @@ pub(super) struct Fork {
 }
 
 pub(super) async fn fork_session(call: Call, Fork { snapshot }: Fork) -> anyhow::Result<Reply> {
-    let (branch, left_behind) = call.session.fork(point(&snapshot)).await?;
+    let (branch, left_behind) = call.sessions.fork(&call.session, point(&snapshot)).await?;
     let mut answer = json!({"session": branch.handle()});
     if !left_behind.is_empty() {
         answer["not_copied"] = json!(left_behind);

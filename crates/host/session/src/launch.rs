@@ -1,6 +1,5 @@
 //! A sandbox that is starting, or has started.
 
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -10,25 +9,21 @@ use takeback_sandbox::Report;
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
-use crate::sandbox::{Launcher, Sandbox};
+use crate::sandbox::Sandbox;
 use crate::{Error, Result};
 
-const QUIET: Duration = Duration::from_secs(3);
+const LOG_INTERVAL: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
-pub(crate) struct Start {
+pub(crate) struct Launch {
     sandbox: Shared<BoxFuture<'static, Result<Arc<Sandbox>>>>,
     progress: watch::Receiver<String>,
     task: AbortHandle,
 }
 
-impl Start {
-    pub(crate) fn new(launcher: Arc<Launcher>, workspace: Option<PathBuf>) -> Self {
-        Self::by(|report| async move { launcher.launch(workspace, report).await })
-    }
-
+impl Launch {
     /// Runs in the background, so that a cancelled call does not undo the work.
-    pub(crate) fn by<F>(launch: impl FnOnce(Report) -> F) -> Self
+    pub(crate) fn spawn<F>(launch: impl FnOnce(Report) -> F) -> Self
     where
         F: Future<Output = Result<Sandbox>> + Send + 'static,
     {
@@ -37,7 +32,8 @@ impl Start {
         let report: Report = Arc::new(move |line| {
             // An installer prints hundreds of lines. A sign of life now and then is enough.
             let mut logged = logged.lock().unwrap_or_else(PoisonError::into_inner);
-            if line.starts_with("Starting Python") || logged.is_some_and(|at| at.elapsed() < QUIET)
+            if line.starts_with("Starting Python")
+                || logged.is_some_and(|at| at.elapsed() < LOG_INTERVAL)
             {
                 tracing::debug!("{line}");
             } else {

@@ -6,13 +6,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use takeback_sandbox::{Address, Report, Residence, Resident};
+use takeback_sandbox::{Address, Backend, Report, Residence, Resident};
 
-use crate::sandbox::{Launcher, Sandbox};
-use crate::{Error, Refusal, Result};
-
-/// How a sandbox went, when all that we know is that it is no longer there.
-pub(crate) const GONE: &str = "its pod was deleted or expired, with the files in /app";
+use crate::error::{Error, LinkFailure, Result};
+use crate::sandbox::Sandbox;
+use crate::{Refusal, Spec};
 
 /// An owner whose sandboxes outlive this server, if the back end can keep them.
 #[derive(Clone)]
@@ -25,16 +23,16 @@ pub struct Tenant {
 
 /// One owner's view of a back end that keeps sandboxes.
 #[derive(Clone)]
-pub(crate) struct Tenancy {
-    launcher: Arc<Launcher>,
+pub(crate) struct PersistentSandboxes {
+    backend: Arc<dyn Backend>,
     tenant: Tenant,
 }
 
-impl Tenancy {
+impl PersistentSandboxes {
     /// None if the back end's sandboxes end with their server.
-    pub(crate) fn new(launcher: &Arc<Launcher>, tenant: Tenant) -> Option<Self> {
-        launcher.backend.residence()?;
-        Some(Self { launcher: launcher.clone(), tenant })
+    pub(crate) fn new(backend: &Arc<dyn Backend>, tenant: Tenant) -> Option<Self> {
+        backend.residence()?;
+        Some(Self { backend: backend.clone(), tenant })
     }
 
     /// Joins the handle's sandbox or starts one, unless the one that was `known` has gone.
@@ -42,18 +40,19 @@ impl Tenancy {
         self,
         handle: String,
         known: Option<String>,
+        spec: Arc<Spec>,
         report: Report,
     ) -> Result<Sandbox> {
         if let Some(known) = known
             && !self.list().await?.iter().any(|(_, id)| *id == known)
         {
-            return Err(Error::Lost(GONE.to_owned()));
+            return Err(Error::Lost(LinkFailure::PodGone));
         }
         let address = self.address(&handle);
         let joined = self.residence().join_or_start(&address, self.tenant.idle, &report).await;
         let Resident { id, launched } =
             joined.map_err(|error| Error::NotStarted(format!("{error:#}")))?;
-        let started = self.launcher.begin(id.clone(), launched, report).await;
+        let started = Sandbox::connect(id.clone(), launched, &spec, report).await;
         // A supervisor whose Python did not start would give that answer for ever.
         if let Err(Error::Refused(refusal)) = started {
             self.remove(&handle, Some(&id)).await?;
@@ -88,6 +87,6 @@ impl Tenancy {
     }
 
     fn residence(&self) -> &dyn Residence {
-        self.launcher.backend.residence().expect("checked when the tenancy was made")
+        self.backend.residence().expect("checked by `new`")
     }
 }

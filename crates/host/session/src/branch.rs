@@ -1,0 +1,50 @@
+//! What the host keeps for one branch of a sandbox. A sandbox's first session is a branch too.
+
+use std::any::Any;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use crate::error::{Error, Result};
+
+#[derive(Default)]
+pub(crate) struct Branch {
+    /// What callers know it by. Only the registry's table of names says where it is.
+    pub handle: String,
+    /// What the guest knows it by.
+    pub number: u32,
+    /// Calls take turns on this, in the order in which they came.
+    pub queue: Arc<tokio::sync::Mutex<()>>,
+    /// Set when a job is cancelled, until the next call has asked what became of it.
+    pub has_cancelled: AtomicBool,
+    attachments: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
+    ended: OnceLock<Error>,
+}
+
+impl Branch {
+    pub(crate) fn new(handle: String, number: u32) -> Arc<Self> {
+        Arc::new(Self { handle, number, ..Self::default() })
+    }
+
+    pub(crate) fn require_open(&self) -> Result<()> {
+        self.ended.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Every later call fails with `reason`.
+    pub(crate) fn end(&self, reason: Error) {
+        let _ = self.ended.set(reason);
+        // An attachment may hold its session, and so this branch.
+        self.attachments.lock().unwrap_or_else(PoisonError::into_inner).clear();
+    }
+
+    pub(crate) fn attachment<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
+        let mut attachments = self.attachments.lock().unwrap_or_else(PoisonError::into_inner);
+        let found = attachments.iter().find_map(|value| value.clone().downcast().ok());
+        found.unwrap_or_else(|| {
+            let value = Arc::new(T::default());
+            if self.ended.get().is_none() {
+                attachments.push(value.clone());
+            }
+            value
+        })
+    }
+}
