@@ -21,11 +21,11 @@ pub enum Outcome {
     Error,
     Cancelled,
     NotRun,
-    /// Its process was killed. The next to open the log writes the line.
+    /// Its end was never seen. If its process was killed, the next to open the log writes the line.
     Interrupted,
 }
 
-/// Leave to run one call. Dropped unfinished, it logs the call as cancelled.
+/// Permission to run one call. Dropped unfinished, it logs the call as cancelled.
 #[derive(Default)]
 #[must_use]
 pub struct Ticket(Option<Pending>);

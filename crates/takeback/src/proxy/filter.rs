@@ -2,16 +2,18 @@
 
 use std::borrow::Cow;
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use takeback_policy::{Arguments, Call, Denial, Outcome, Ticket, Verdict};
+use takeback_shared::lock;
 
-use super::message::{self, CALL, CANCELLED, INVALID_REQUEST, LIST, PARSE_ERROR};
-use crate::policy::Guard;
+use super::message::{self, CALL, CANCELLED, INITIALIZE, INVALID_REQUEST, LIST, PARSE_ERROR};
+use super::tasks::Tasks;
 use crate::policy::asking::{self, Channel, Reply};
+use crate::policy::{Guard, Signatures};
 
 pub(super) struct Filter {
     guard: Guard,
@@ -54,37 +56,29 @@ impl Filter {
                 let stripped = (reply != Reply::NotAsked).then(|| without_answer(&line)).flatten();
                 return self.call(stripped.unwrap_or(line), request, &reply);
             }
-            Some("initialize") => self.state().channel = Channel::of("", &params["capabilities"]),
+            Some(INITIALIZE) => self.state().channel = Channel::of("", &params["capabilities"]),
             Some(CANCELLED) => return self.cancel(line, &params["requestId"]),
             None if request["id"].as_str().is_some_and(|id| id.starts_with(QUESTION_PREFIX)) => {
                 return self.answered(&request);
             }
-            _ => {}
+            _ => self.state().tasks.client_sent(&request),
         }
         Route::Server(line)
     }
 
     /// Returns the message for the client, which is the same unless it lists a hidden tool.
     pub(super) fn server_sent<'a>(&self, line: &'a [u8]) -> Cow<'a, [u8]> {
-        let Ok(Response { id, method: None, result }) = serde_json::from_slice(line) else {
-            return line.into();
-        };
-        let running = self.state().running.remove(&id.to_string());
-        match (running, &result) {
-            (Some(call), Some(result)) if result.result_type == "input_required" => {
-                let suspended = &mut self.state().suspended;
-                suspended.truncate(MAX_HELD - 1);
-                suspended.push_front((call, result.request_state.clone()));
+        let mut shown = None;
+        if let Ok(Response { id, method: None, result }) = serde_json::from_slice(line) {
+            self.state().call_answered(&id, result.as_ref());
+            // Not only the answer to a known `tools/list`: a client could reuse its id to shake that off.
+            if let Some(ResultFields { tools: Some(tools), next_cursor, .. }) = result {
+                self.learn_tools(tools, next_cursor.is_null());
+                shown = self.without_hidden(line, tools);
             }
-            (Some(call), Some(result)) if result.is_error != true => {
-                call.ticket.finish(Outcome::Ok)
-            }
-            (Some(call), _) => call.ticket.finish(Outcome::Error),
-            (None, _) => {}
         }
-        // Not only the answer to a known `tools/list`: a client could reuse its id to shake that off.
-        let hiding = result.and_then(|result| self.without_hidden(line, result.tools?));
-        hiding.map_or(line.into(), Cow::from)
+        self.state().tasks.server_sent(line);
+        shown.map_or(line.into(), Cow::from)
     }
 
     /// Logs the calls that the server left unanswered as errors.
@@ -92,7 +86,7 @@ impl Filter {
         self.state().running.drain().for_each(|(_, call)| call.ticket.finish(Outcome::Error));
     }
 
-    /// Logs the calls that are still open as cancelled.
+    /// Logs the calls that are still open as cancelled, and unfinished tasks as interrupted.
     pub(super) fn close(&self) {
         *self.state() = State::default();
     }
@@ -186,6 +180,19 @@ impl Filter {
         }
     }
 
+    /// With the last page, the guard can tell which names in the policy are mistakes.
+    fn learn_tools(&self, page: &RawValue, is_last: bool) {
+        let mut state = self.state();
+        for tool in serde_json::from_str::<Vec<Value>>(page.get()).unwrap_or_default() {
+            let arguments = tool["inputSchema"]["properties"].as_object().into_iter().flatten();
+            let name = tool["name"].as_str().unwrap_or_default().to_owned();
+            state.tools.insert(name, arguments.map(|(name, _)| name.clone()).collect());
+        }
+        if is_last {
+            self.guard.set_tools(state.tools.clone());
+        }
+    }
+
     /// `None` if there is nothing to hide.
     fn without_hidden(&self, line: &[u8], tools: &RawValue) -> Option<Vec<u8>> {
         let policy = self.guard.gate.policy()?;
@@ -200,7 +207,7 @@ impl Filter {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 }
 
@@ -217,9 +224,28 @@ struct State {
     asking: HashMap<String, Held>,
     /// Calls that the server answered with `input_required`, and its `requestState`.
     suspended: VecDeque<(Running, Value)>,
+    tasks: Tasks,
+    /// From the pages of the server's list of tools.
+    tools: Signatures,
 }
 
 impl State {
+    fn call_answered(&mut self, id: &Value, result: Option<&ResultFields<'_>>) {
+        let Some(call) = self.running.remove(&id.to_string()) else { return };
+        let Some(result) = result else { return call.ticket.finish(Outcome::Error) };
+        // Revision 2025-11-25 has the task under a key of its own.
+        let task =
+            if result.result_type == "task" { &result.task_id } else { &result.task["taskId"] };
+        if result.result_type == "input_required" {
+            self.suspended.truncate(MAX_HELD - 1);
+            self.suspended.push_front((call, result.request_state.clone()));
+        } else if task.is_string() {
+            self.tasks.begin(task.clone(), call.ticket);
+        } else {
+            call.ticket.finish(if result.is_error == true { Outcome::Error } else { Outcome::Ok });
+        }
+    }
+
     /// A call repeated because the server wanted input is the same call: charged and approved once.
     fn resume(&mut self, params: &Value) -> Option<Ticket> {
         params.get("requestState").or(params.get("inputResponses"))?;
@@ -256,6 +282,9 @@ struct ResultFields<'a> {
     is_error: Value,
     result_type: Value,
     request_state: Value,
+    task_id: Value,
+    task: Value,
+    next_cursor: Value,
     #[serde(borrow)]
     tools: Option<&'a RawValue>,
 }

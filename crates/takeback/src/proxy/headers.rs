@@ -7,7 +7,7 @@ use base64::prelude::BASE64_STANDARD;
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use serde_json::Value;
 
-use super::message::{self, CALL, LIST};
+use super::message::{self, CALL, INITIALIZE, LIST};
 
 pub(super) const SESSION: &str = "mcp-session-id";
 
@@ -23,7 +23,7 @@ impl Headers {
     pub(super) fn learn(&mut self, request: &Value, response: &[u8]) {
         let result =
             || serde_json::from_slice::<Value>(response).unwrap_or_default()["result"].take();
-        if request["method"] == "initialize" {
+        if request["method"] == INITIALIZE {
             self.version = result()["protocolVersion"].as_str().map(str::to_owned);
         } else if request["method"] == LIST {
             for tool in result()["tools"].as_array().into_iter().flatten() {
@@ -35,6 +35,9 @@ impl Headers {
 
     pub(super) fn of(&self, request: &Value) -> HeaderMap {
         let mut headers = HeaderMap::new();
+        if request["method"] == INITIALIZE && message::version(request).is_none() {
+            return headers;
+        }
         if let Some(session) = &self.session {
             headers.insert(SESSION, session.clone());
         }

@@ -1,27 +1,25 @@
-//! A server at a URL: streamable HTTP, or the HTTP with SSE of revision 2024-11-05.
-//!
-//! Messages go through as bytes. rmcp's client would parse them into its own types, and drop what
-//! it does not know.
+//! A server at a URL. The client speaks stdio, so recovering from HTTP's failures falls to us.
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
-use futures::StreamExt;
-use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderMap};
-use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, Url, redirect};
+use anyhow::{Context, ensure};
+use reqwest::header::{HeaderMap, HeaderValue};
+use reqwest::{StatusCode, Url};
 use serde_json::{Value, json};
-use sse_stream::SseStream;
-use tokio::sync::mpsc;
+use takeback_shared::lock;
+use tokio::sync::{Notify, mpsc};
 use tokio::task::{AbortHandle, JoinSet};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::client;
 use super::filter::Filter;
-use super::headers::{Headers, SESSION};
-use super::message::{self, CANCELLED, INTERNAL_ERROR};
+use super::message::{
+    self, CALL, CANCELLED, HEADER_MISMATCH, INITIALIZE, INTERNAL_ERROR, LIST, request_id,
+};
+use super::upstream::{Position, RETRY, TIMEOUT, Upstream, is_event_stream};
 
 /// Runs until the client's input ends and its requests are answered.
 pub(super) async fn run(
@@ -30,26 +28,30 @@ pub(super) async fn run(
     headers: HeaderMap,
     stop: impl Future,
 ) -> anyhow::Result<()> {
-    let server = Arc::new(Server::new(filter.clone(), url, headers)?);
+    let relay = Arc::new(Relay {
+        upstream: Upstream::new(filter.clone(), url, headers)?,
+        setup: Mutex::default(),
+        renewing: tokio::sync::Mutex::default(),
+        session_began: Notify::new(),
+    });
     let (sender, lines) = mpsc::channel(16);
     std::thread::spawn(move || {
         client::pump(&filter, |line| sender.blocking_send(line).map_err(io::Error::other))
     });
     tokio::select! {
-        () = dispatch(&server, lines) => {}
+        () = dispatch(&relay, lines) => {}
+        () = relay.listen() => {}
         _ = stop => {}
     }
-    if server.headers().session.is_some() {
-        let _ = server.request(Method::DELETE, &Value::Null).timeout(PATIENCE).send().await;
-    }
+    relay.upstream.end_session().await;
     Ok(())
 }
 
-const EVENT_STREAM: &str = "text/event-stream";
-const PATIENCE: Duration = Duration::from_secs(10);
-const RETRY: Duration = Duration::from_secs(1);
+const INITIALIZED: &str = "notifications/initialized";
+const MAX_RETRY: Duration = Duration::from_secs(30);
+const MAX_PAGES: usize = 100;
 
-async fn dispatch(server: &Arc<Server>, mut lines: mpsc::Receiver<Vec<u8>>) {
+async fn dispatch(relay: &Arc<Relay>, mut lines: mpsc::Receiver<Vec<u8>>) {
     let mut tasks = JoinSet::new();
     // Each open request's task, and whether its revision cancels by closing the connection.
     let mut open: HashMap<String, (AbortHandle, bool)> = HashMap::new();
@@ -60,9 +62,9 @@ async fn dispatch(server: &Arc<Server>, mut lines: mpsc::Receiver<Vec<u8>>) {
         let method = request["method"].as_str().unwrap_or_default().to_owned();
         let cancelled = (method == CANCELLED).then(|| request["params"]["requestId"].to_string());
         let cancelled = cancelled.and_then(|id| open.remove(&id));
-        let id = request_id(&request).filter(|_| method != "initialize").map(Value::to_string);
+        let id = request_id(&request).filter(|_| method != INITIALIZE).map(Value::to_string);
         let is_stateless = message::version(&request).is_some();
-        let exchange = server.clone().exchange(line, request);
+        let exchange = relay.clone().exchange(line, request);
         match id {
             Some(id) => drop(open.insert(id, (tasks.spawn(exchange), is_stateless))),
             None if matches!(cancelled, Some((_, true))) => {}
@@ -72,204 +74,157 @@ async fn dispatch(server: &Arc<Server>, mut lines: mpsc::Receiver<Vec<u8>>) {
         if let Some((task, _)) = cancelled {
             task.abort();
         }
-        if method == "notifications/initialized" && server.endpoint.get().is_none() {
-            tokio::spawn(server.clone().listen());
+        if method == INITIALIZED && !relay.upstream.has_one_stream() {
+            relay.session_began.notify_one();
         }
     }
-    let _ = tokio::time::timeout(PATIENCE, tasks.join_all()).await;
+    let _ = timeout(TIMEOUT, tasks.join_all()).await;
 }
 
-struct Server {
-    filter: Arc<Filter>,
-    client: Client,
-    url: Url,
-    /// Where messages go if the server has only HTTP with SSE.
-    endpoint: OnceLock<Url>,
-    headers: Mutex<Headers>,
+struct Relay {
+    upstream: Upstream,
+    /// The messages that make a new session like the present one, in order.
+    setup: Mutex<Vec<Value>>,
+    /// Held while a new session is set up. Nothing else may be sent meanwhile.
+    renewing: tokio::sync::Mutex<()>,
+    session_began: Notify,
 }
 
-/// Where an event stream broke off.
-#[derive(Default)]
-struct Position {
-    last_event: Option<String>,
-    retry: Option<Duration>,
-}
-
-impl Server {
-    fn new(filter: Arc<Filter>, url: Url, headers: HeaderMap) -> anyhow::Result<Self> {
-        // It fails only if it has been done already.
-        #[allow(deprecated, reason = "the other provider needs more than a C compiler to build")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        let origin = url.origin();
-        // The operator's headers hold credentials, so they never follow a redirect elsewhere.
-        let redirects = redirect::Policy::custom(move |attempt| {
-            let stays = attempt.url().origin() == origin && attempt.previous().len() < 5;
-            if stays { attempt.follow() } else { attempt.stop() }
-        });
-        let builder = Client::builder().default_headers(headers).redirect(redirects);
-        let client = builder.connect_timeout(PATIENCE).build()?;
-        Ok(Self { filter, client, url, endpoint: OnceLock::new(), headers: Mutex::default() })
-    }
-
+impl Relay {
     /// Sends one message. A request always gets an answer, if only an error of ours.
     async fn exchange(self: Arc<Self>, line: Vec<u8>, request: Value) {
-        let Err(error) = self.post(line, &request).await else { return };
-        let error = format!("The upstream server failed: {error:#}");
-        tracing::warn!("{error}");
-        if let Some(id) = request_id(&request) {
-            let reply = message::error(id, INTERNAL_ERROR, &error).to_string();
-            let _ = self.deliver(&request, reply.into());
-        }
-    }
-
-    async fn post(self: &Arc<Self>, line: Vec<u8>, request: &Value) -> anyhow::Result<()> {
-        let post = || send(self.request(Method::POST, request).body(line.clone()));
-        let mut response = post().await?;
-        if request["method"] == "initialize" {
-            let is_absent = [StatusCode::NOT_FOUND, StatusCode::METHOD_NOT_ALLOWED];
-            if is_absent.contains(&response.status()) && self.open_endpoint().await.is_ok() {
-                response = post().await?;
-            }
-            self.headers().session = response.headers().get(SESSION).cloned();
-        }
-        let status = response.status();
-        let mut answered = false;
-        if !status.is_success() {
-            // An error about the transport has no id, and the client would wait for ever.
-            let body = response.json::<Value>().await.unwrap_or_default();
-            let (Some(id), true) = (request_id(request), body["error"]["code"].is_i64()) else {
-                bail!("it answered {status}");
-            };
-            let reply = json!({"jsonrpc": "2.0", "id": id, "error": body["error"]});
-            answered = self.deliver(request, reply.to_string().into())?;
-        } else if is_event_stream(&response) {
-            answered = self.follow(response, request).await?;
-        } else if status != StatusCode::ACCEPTED {
-            let body = response.bytes().await.map_err(reqwest::Error::without_url)?;
-            answered = self.deliver(request, body.into())?;
-        }
-        let comes_later = status == StatusCode::ACCEPTED || self.endpoint.get().is_some();
-        ensure!(answered || comes_later || request_id(request).is_none(), "it sent no answer");
-        Ok(())
-    }
-
-    /// Reads a request's stream up to its answer, resuming where the server allows it.
-    async fn follow(&self, mut response: Response, request: &Value) -> anyhow::Result<bool> {
-        let mut position = Position::default();
-        while !self.read(response, request, &mut position).await? {
-            if position.last_event.is_none() {
-                return Ok(false);
-            }
-            sleep(position.retry.unwrap_or(RETRY)).await;
-            response = self.get(&position).await?;
-        }
-        Ok(true)
-    }
-
-    /// Carries the messages that belong to no request, if the server offers a stream of them.
-    async fn listen(self: Arc<Self>) -> anyhow::Result<()> {
-        let mut position = Position::default();
-        loop {
-            self.read(self.get(&position).await?, &Value::Null, &mut position).await?;
-            sleep(position.retry.unwrap_or(RETRY)).await;
-        }
-    }
-
-    async fn open_endpoint(self: &Arc<Self>) -> anyhow::Result<()> {
-        let mut events =
-            SseStream::from_bytes_stream(self.get(&Position::default()).await?.bytes_stream());
-        let first = tokio::time::timeout(PATIENCE, events.next()).await?.context("no event")??;
-        let path = first.data.filter(|_| first.event.as_deref() == Some("endpoint"));
-        let endpoint = self.url.join(&path.context("no endpoint")?)?;
-        ensure!(endpoint.origin() == self.url.origin(), "the endpoint is on another host");
-        self.endpoint.get_or_init(|| endpoint);
-        let server = self.clone();
-        tokio::spawn(async move {
-            while let Some(Ok(event)) = events.next().await {
-                let _ = server.deliver(&Value::Null, event.data.unwrap_or_default().into());
-            }
-            // Every answer comes on this stream, so no call can end without it.
-            tracing::error!("The upstream server closed its event stream.");
-            server.filter.close();
-            std::process::exit(1)
+        let answer = self.send(&line, &request).await.unwrap_or_else(|error| {
+            let error = format!("The upstream server failed: {error:#}");
+            tracing::warn!("{error}");
+            request_id(&request)
+                .map(|id| message::error(id, INTERNAL_ERROR, &error).to_string().into())
         });
+        if let Some(answer) = answer {
+            let _ = client::deliver(&self.upstream.filter, &answer);
+        }
+    }
+
+    /// Repeats a message only after a refusal which says that the server did not act on it.
+    async fn send(
+        self: &Arc<Self>,
+        line: &[u8],
+        request: &Value,
+    ) -> anyhow::Result<Option<Vec<u8>>> {
+        drop(self.renewing.lock().await);
+        let (upstream, session) = (&self.upstream, self.upstream.session());
+        let mut response = upstream.post(line, request).await?;
+        if let Some(forgotten) = session.filter(|_| response.status() == StatusCode::NOT_FOUND) {
+            self.renew(forgotten).await?;
+            response = upstream.post(line, request).await?;
+        }
+        let mut answer = upstream.answer(response, request).await?;
+        let error = answer.as_deref().and_then(message::error_code);
+        if error == Some(HEADER_MISMATCH) && request["method"] == CALL {
+            self.list_tools(request).await?;
+            answer = upstream.answer(upstream.post(line, request).await?, request).await?;
+        } else if error.is_none() {
+            self.remember(request);
+        }
+        Ok(answer)
+    }
+
+    fn remember(&self, request: &Value) {
+        let mut setup = lock(&self.setup);
+        let (method, uri) =
+            (request["method"].as_str().unwrap_or_default(), &request["params"]["uri"]);
+        match method {
+            INITIALIZE => setup.clear(),
+            INITIALIZED | "logging/setLevel" => setup.retain(|old| old["method"] != method),
+            "resources/subscribe" | "resources/unsubscribe" if uri.is_string() => {
+                setup.retain(|old| old["params"]["uri"] != *uri);
+            }
+            _ => return,
+        }
+        setup.extend((method != "resources/unsubscribe").then(|| request.clone()));
+    }
+
+    /// Shakes hands again, unless another request has done so since the session was `forgotten`.
+    async fn renew(self: &Arc<Self>, forgotten: HeaderValue) -> anyhow::Result<()> {
+        let relay = self.clone();
+        let renew = async move {
+            let _renewing = relay.renewing.lock().await;
+            if relay.upstream.session().as_ref() != Some(&forgotten) {
+                return Ok(());
+            }
+            tracing::info!("The upstream server has forgotten its session. Opening a new one.");
+            // With the old id in place of a half-open session, the next request tries again.
+            relay.repeat_setup().await.inspect_err(|_| relay.upstream.set_session(Some(forgotten)))
+        };
+        // On a task of its own, so that a cancelled request leaves no handshake half done.
+        tokio::spawn(renew).await?.context("it forgot its session")
+    }
+
+    async fn repeat_setup(&self) -> anyhow::Result<()> {
+        let setup = lock(&self.setup).clone();
+        for request in &setup {
+            let answer = timeout(TIMEOUT, self.ask(request)).await??;
+            let is_refused = answer.as_deref().and_then(message::error_code).is_some();
+            ensure!(!is_refused || request["method"] != INITIALIZE, "it refused a new one");
+        }
+        self.session_began.notify_one();
         Ok(())
     }
 
-    /// Whether the stream held the request's answer.
-    async fn read(
-        &self,
-        response: Response,
-        request: &Value,
-        position: &mut Position,
-    ) -> io::Result<bool> {
-        let mut events = SseStream::from_bytes_stream(response.bytes_stream());
-        while let Some(Ok(event)) = events.next().await {
-            position.last_event = event.id.or(position.last_event.take());
-            position.retry = event.retry.map(Duration::from_millis).or(position.retry);
-            if self.deliver(request, event.data.unwrap_or_default().into())? {
-                return Ok(true);
+    /// The tools' schemas say which arguments go in headers too. A client may have them cached.
+    async fn list_tools(&self, call: &Value) -> anyhow::Result<()> {
+        let mut meta = call["params"]["_meta"].as_object().cloned().unwrap_or_default();
+        meta.remove("progressToken");
+        let id = format!("takeback-{}", uuid::Uuid::new_v4().simple());
+        let mut request =
+            json!({"jsonrpc": "2.0", "id": id, "method": LIST, "params": {"_meta": meta}});
+        for _ in 0..MAX_PAGES {
+            let page = self.ask(&request).await?.unwrap_or_default();
+            self.upstream.filter.server_sent(&page);
+            let page: Value = serde_json::from_slice(&page).unwrap_or_default();
+            let Some(cursor) = page["result"]["nextCursor"].as_str() else { break };
+            request["params"]["cursor"] = cursor.into();
+        }
+        Ok(())
+    }
+
+    /// Sends a message of our own, whose answer the client does not see.
+    async fn ask(&self, request: &Value) -> anyhow::Result<Option<Vec<u8>>> {
+        let response = self.upstream.post(request.to_string().as_bytes(), request).await?;
+        self.upstream.answer(response, request).await
+    }
+
+    /// Carries the messages that belong to no request, in each session in turn. It never returns.
+    async fn listen(self: &Arc<Self>) {
+        self.session_began.notified().await;
+        loop {
+            tokio::select! {
+                () = self.listen_in_session() => self.session_began.notified().await,
+                () = self.session_began.notified() => {}
             }
         }
-        Ok(false)
     }
 
-    /// Passes a message to the client, and says whether it answers the request.
-    fn deliver(&self, request: &Value, mut line: Vec<u8>) -> io::Result<bool> {
-        let Ok(fields) = serde_json::from_slice::<message::RawObject<'_>>(&line) else {
-            // The answer to a batch is passed on. An empty event, or a page of HTML, is not.
-            if line.starts_with(b"[") {
-                message::flatten(&mut line);
-                client::deliver(&self.filter, &line)?;
+    /// Returns if the server offers no such stream.
+    async fn listen_in_session(self: &Arc<Self>) {
+        let (mut position, mut is_offered, mut pause) = (Position::default(), false, RETRY);
+        let session = self.upstream.session();
+        loop {
+            match self.upstream.get(&position).await {
+                Ok(response) if is_event_stream(&response) => {
+                    (is_offered, pause) = (true, RETRY);
+                    let _ = self.upstream.read(response, &Value::Null, &mut position).await;
+                }
+                Ok(response) => match (response.status().as_u16(), session.clone()) {
+                    (408 | 429 | 500.., _) => {}
+                    _ if !is_offered => return,
+                    (404, Some(forgotten)) => drop(self.renew(forgotten).await),
+                    // It may no longer know the event that we asked to go on from.
+                    _ => position.last_event = None,
+                },
+                Err(error) => tracing::debug!("Cannot reach the upstream's event stream: {error}"),
             }
-            return Ok(false);
-        };
-        let id = fields.get("id").and_then(|id| serde_json::from_str::<Value>(id.get()).ok());
-        let answers =
-            !fields.contains_key("method") && id.is_some() && id.as_ref() == request_id(request);
-        if answers {
-            self.headers().learn(request, &line);
+            sleep(position.retry.unwrap_or(pause)).await;
+            pause = MAX_RETRY.min(2 * pause);
         }
-        message::flatten(&mut line);
-        client::deliver(&self.filter, &line)?;
-        Ok(answers)
     }
-
-    async fn get(&self, position: &Position) -> anyhow::Result<Response> {
-        let mut request = self.request(Method::GET, &Value::Null);
-        if let Some(id) = &position.last_event {
-            request = request.header("last-event-id", id);
-        }
-        let response = send(request).await?;
-        let status = response.status();
-        ensure!(status.is_success() && is_event_stream(&response), "its stream answered {status}");
-        Ok(response)
-    }
-
-    fn request(&self, method: Method, message: &Value) -> RequestBuilder {
-        self.client
-            .request(method, self.endpoint.get().unwrap_or(&self.url).clone())
-            .header(ACCEPT, "application/json, text/event-stream")
-            .header(CONTENT_TYPE, "application/json")
-            .headers(self.headers().of(message))
-    }
-
-    fn headers(&self) -> MutexGuard<'_, Headers> {
-        self.headers.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-/// Errors reach the agent, and the URL may hold a key.
-async fn send(request: RequestBuilder) -> reqwest::Result<Response> {
-    request.send().await.map_err(reqwest::Error::without_url)
-}
-
-/// `None` for a notification or a response.
-fn request_id(message: &Value) -> Option<&Value> {
-    message.get("method").and(message.get("id"))
-}
-
-fn is_event_stream(response: &Response) -> bool {
-    let kind = response.headers().get(CONTENT_TYPE);
-    kind.is_some_and(|kind| kind.as_bytes().starts_with(EVENT_STREAM.as_bytes()))
 }

@@ -8,6 +8,7 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 use takeback_policy::differs_only_in_case;
 
+pub(super) const INITIALIZE: &str = "initialize";
 pub(super) const CALL: &str = "tools/call";
 pub(super) const LIST: &str = "tools/list";
 pub(super) const CANCELLED: &str = "notifications/cancelled";
@@ -15,6 +16,7 @@ pub(super) const CANCELLED: &str = "notifications/cancelled";
 pub(super) const PARSE_ERROR: i32 = -32700;
 pub(super) const INVALID_REQUEST: i32 = -32600;
 pub(super) const INTERNAL_ERROR: i32 = -32603;
+pub(super) const HEADER_MISMATCH: i32 = -32020;
 
 /// An object whose values keep their exact text.
 pub(super) type RawObject<'a> = BTreeMap<String, &'a RawValue>;
@@ -56,6 +58,15 @@ pub(super) fn check(message: &Value) -> Result<(), &'static str> {
 /// The protocol revision that a request states for itself.
 pub(super) fn version(request: &Value) -> Option<&str> {
     request["params"]["_meta"]["io.modelcontextprotocol/protocolVersion"].as_str()
+}
+
+/// `None` for a notification or a response.
+pub(super) fn request_id(message: &Value) -> Option<&Value> {
+    message.get("method").and(message.get("id"))
+}
+
+pub(super) fn error_code(answer: &[u8]) -> Option<i32> {
+    field(field(answer, "error")?.get().as_bytes(), "code")?.get().parse().ok()
 }
 
 pub(super) fn error(id: &Value, code: i32, message: &str) -> Value {

@@ -6,8 +6,10 @@ mod filter;
 mod headers;
 mod http;
 mod message;
+mod tasks;
 #[cfg(test)]
 mod tests;
+mod upstream;
 
 use std::process::ExitCode;
 use std::sync::Arc;
