@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from pathlib import Path
 from typing import Any
 
 import httpx2
@@ -16,8 +17,11 @@ from .client import Agent, connect
 
 
 class Server:
+    """Where no token is given, it sends the one that the server made, if there is one."""
+
     def __init__(self, process: "subprocess.Popen[str]") -> None:
         self.process, self.log, self.url = process, "", ""
+        self.token_file: Path | None = None
         self._settled = threading.Event()
         threading.Thread(target=self._read_log, daemon=True).start()
         self._settled.wait()
@@ -30,7 +34,7 @@ class Server:
     @asynccontextmanager
     async def transport(self, token: str = "") -> AsyncIterator[Any]:
         async with (
-            httpx2.AsyncClient(headers=bearer(token), **_PLAIN) as client,
+            httpx2.AsyncClient(headers=self._bearer(token), **_PLAIN) as client,
             streamable_http_client(f"{self.url}/mcp", http_client=client) as streams,
         ):
             yield streams
@@ -43,7 +47,7 @@ class Server:
         headers: Mapping[str, str] = {},
         **options: Any,
     ) -> httpx2.Response:
-        headers = {**bearer(token), **headers}
+        headers = {**self._bearer(token), **headers}
         return httpx2.request(method, self.url + path, headers=headers, **_PLAIN, **options)
 
     def metrics(self, token: str = "") -> dict[str, float]:
@@ -57,10 +61,15 @@ class Server:
         server = psutil.Process(self.process.pid)
         return [server, *server.children(recursive=True)]
 
+    def _bearer(self, token: str) -> dict[str, str]:
+        return bearer(token or (self.token_file.read_text().strip() if self.token_file else ""))
+
     def _read_log(self) -> None:
         for line in self.process.stderr or ():
             self.log += line
             sys.stderr.write(line)
+            if found := re.search(r"the bearer token in (.+)", line):
+                self.token_file = Path(found[1])
             if found := re.search(r"Listening on (\S+)/mcp", line):
                 self.url = found[1]
                 self._settled.set()

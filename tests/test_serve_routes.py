@@ -17,6 +17,8 @@ GUARDED = [("POST", "/mcp"), ("GET", "/files/a"), ("DELETE", "/files/a"), ("GET"
 def begin(server, target, *headers):
     """Sends only the head of a request."""
     connection = socket.create_connection(("127.0.0.1", server.port), timeout=60)
+    if server.token_file:
+        headers = (*headers, f"Authorization: Bearer {server.token_file.read_text().strip()}")
     connection.sendall(
         "\r\n".join([f"{target} HTTP/1.1", "Host: localhost", *headers, "\r\n"]).encode()
     )

@@ -16,7 +16,7 @@ use takeback_session::{Registry, Session};
 
 use crate::app::App;
 use crate::magic::Magic;
-use crate::policy::PendingCall;
+use crate::policy::{Judged, PendingCall};
 use crate::tools::{Admit, Call, Reply, Tool, UnknownTool, Work};
 
 /// Serves one grant.
@@ -73,11 +73,13 @@ impl Dispatcher {
     ) -> Result<Reply, NotRun> {
         // Models often send null for an argument that they mean to leave out.
         arguments.retain(|_, value| !value.is_null());
-        let judged = self.app.guard.as_ref().map(|_| arguments.clone()).unwrap_or_default();
+        // Only a policy or an audit log reads these, and code can be large.
+        let given = self.app.guard.as_ref().map(|_| arguments.clone()).unwrap_or_default();
+        let judged = self.app.toolbox.as_judged(name, given.clone());
         let tool = match self.app.toolbox.find(name) {
             Ok(tool) => tool,
             Err(unknown) => {
-                let ticket = self.admit(name, judged, Some(unknown.to_string()), &client).await;
+                let ticket = self.admit(judged, Some(unknown.to_string()), &client).await;
                 ticket.map_err(NotRun::Refused)?.finish(Outcome::NotRun);
                 return Err(NotRun::UnknownTool(unknown));
             }
@@ -86,10 +88,10 @@ impl Dispatcher {
         let prepared = self.prepare(tool, arguments, &client).await;
         let fault = match &prepared {
             Ok(_) if self.app.guard.is_none() => None,
-            Ok((call, _)) => tool.check(call, &judged).err().map(|error| format!("{error:#}")),
+            Ok((call, _)) => tool.check(call, given).err().map(|error| format!("{error:#}")),
             Err(error) => Some(format!("{error:#}")),
         };
-        let ticket = self.admit(name, judged, fault, &client).await.map_err(NotRun::Refused)?;
+        let ticket = self.admit(judged, fault, &client).await.map_err(NotRun::Refused)?;
 
         timer.outcome = Outcome::Cancelled;
         let run = async {
@@ -104,12 +106,13 @@ impl Dispatcher {
         Ok(reply)
     }
 
-    /// Moves or removes one file, as a call of `tool`. It does not wait for the session's turn, so
-    /// it works while a cell runs.
+    /// Moves or removes a file, or moves a folder with these `members`, as a call of `tool`. It
+    /// does not wait for the session's turn, so it works while a cell runs.
     pub(crate) async fn transfer<T, E, Transfer>(
         &self,
         tool: &str,
         relpath: &str,
+        members: Option<&[String]>,
         handle: &str,
         transfer: impl FnOnce(Session) -> Transfer,
     ) -> Result<T, E>
@@ -121,7 +124,11 @@ impl Dispatcher {
         let session = self.sessions.find(handle, client.report.clone()).await;
         let fault = session.as_ref().err().map(ToString::to_string);
         let arguments = in_session(json!({"relpath": relpath}), handle);
-        let ticket = self.admit(tool, arguments, fault, &client).await;
+        let judged = match members {
+            Some(names) => self.app.toolbox.as_judged_folder(tool, arguments, names),
+            None => self.app.toolbox.as_judged(tool, arguments),
+        };
+        let ticket = self.admit(judged, fault, &client).await;
         let ticket = ticket.map_err(|refused| refused.denial)?;
         let result = match session {
             Ok(session) => transfer(session.in_background()).await,
@@ -161,9 +168,9 @@ impl Dispatcher {
     fn admitter(self: Arc<Self>, handle: String, client: Client) -> Admit {
         Arc::new(move |magic: &Magic| {
             let (tool, arguments) = magic.as_tool();
-            let arguments = in_session(arguments, &handle);
+            let judged = self.app.toolbox.as_judged(tool, in_session(arguments, &handle));
             let (dispatcher, client) = (self.clone(), client.clone());
-            let admit = async move { dispatcher.admit(tool, arguments, None, &client).await };
+            let admit = async move { dispatcher.admit(judged, None, &client).await };
             admit.map(|ticket| ticket.map_err(|refused| refused.denial)).boxed()
         })
     }
@@ -171,19 +178,18 @@ impl Dispatcher {
     /// `fault` is why the call would fail, in which case nobody is asked to approve it.
     async fn admit(
         &self,
-        tool: &str,
-        arguments: Arguments,
+        judged: Judged,
         fault: Option<String>,
         client: &Client,
     ) -> Result<Ticket, Refused> {
         let Some(guard) = &self.app.guard else { return Ok(Ticket::default()) };
-        let handle = arguments.get("session").and_then(Value::as_str).unwrap_or_default();
+        let handle = judged.call.1.get("session").and_then(Value::as_str).unwrap_or_default();
         let (session, root_session) = match self.sessions.session(handle, client.report.clone()) {
             Ok(session) => (session.handle(), session.root_handle().to_owned()),
             // The call will fail. Made-up handles must not each get fresh counters.
             Err(_) => (handle.to_owned(), String::new()),
         };
-        let (grant, judged) = (self.grant.clone(), self.app.toolbox.as_judged(tool, arguments));
+        let grant = self.grant.clone();
         let call = Arc::new(PendingCall { grant, session, root_session, judged, fault });
         let mut answer = client.answer.clone();
         loop {

@@ -16,9 +16,9 @@ pub struct Call<'a> {
     pub tool: &'a str,
     /// With omitted arguments filled in, where their defaults are known.
     pub arguments: &'a Arguments,
-    /// A second tool whose rules the call must pass, with that tool's arguments. The call is still
+    /// Further calls that this one amounts to, and whose rules it must pass too. It is still
     /// charged once to each counter, approved once and logged once.
-    pub also: Option<(&'a str, &'a Arguments)>,
+    pub also: &'a [(String, Arguments)],
     /// Why the call would fail, if that is known. It is then refused where a person would be asked.
     pub fault: Option<&'a str>,
 }
@@ -53,7 +53,7 @@ impl<'a> Call<'a> {
             root_session: "default",
             tool,
             arguments,
-            also: None,
+            also: &[],
             fault: None,
         }
     }

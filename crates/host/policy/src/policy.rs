@@ -1,6 +1,7 @@
 //! The one model that both formats are read into, and the part of a decision that needs no state.
 
 use std::collections::HashMap;
+use std::ptr;
 use std::time::SystemTime;
 
 use serde_json::Value;
@@ -71,7 +72,8 @@ impl Policy {
     /// Applies every rule that looks only at the call, and returns what is left to settle.
     pub(crate) fn judge(&self, call: &Call<'_>) -> Result<Plan<'_>, Denial> {
         let mut plan = Plan::default();
-        for (tool, arguments) in [(call.tool, call.arguments)].into_iter().chain(call.also) {
+        self.judge_as(call.tool, call.arguments, &mut plan)?;
+        for (tool, arguments) in call.also {
             self.judge_as(tool, arguments, &mut plan)?;
         }
         Ok(plan)
@@ -93,16 +95,23 @@ impl Policy {
         }
         let sections = || own.into_iter().chain([&self.all_tools]);
         for rule in sections().flat_map(|section| &section.rules) {
+            let is_new = !plan.rules.iter().any(|other| ptr::eq(*other, rule));
             match (rule.effect, rule.first_unmet(arguments)?) {
                 (Effect::Require, Some(condition)) => return Err(rule.unmet(condition)),
                 (Effect::Deny, None) => return Err(rule.denial(&"this call")),
-                (Effect::Require, None) if !rule.readings.is_empty() => plan.rules.push(rule),
-                (Effect::Approve, None) => plan.rules.push(rule),
+                (Effect::Require, None) if is_new && !rule.readings.is_empty() => {
+                    plan.rules.push(rule)
+                }
+                (Effect::Approve, None) if is_new => plan.rules.push(rule),
                 _ => {}
             }
         }
         for limit in sections().flat_map(|section| &section.limits) {
-            plan.charges.push((limit, limit.amount(arguments)?));
+            let amount = limit.amount(arguments)?;
+            match plan.charges.iter_mut().find(|(other, _)| ptr::eq(*other, limit)) {
+                Some((_, planned)) => *planned = amount.max(*planned),
+                None => plan.charges.push((limit, amount)),
+            }
         }
         Ok(())
     }

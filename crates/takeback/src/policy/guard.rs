@@ -26,16 +26,15 @@ pub(crate) struct PendingCall {
     pub fault: Option<String>,
 }
 
-/// The tool and arguments by which a call is judged, and a second pair whose rules it must pass.
+/// The tool and arguments by which a call is judged, and further pairs whose rules it must pass.
 pub(crate) struct Judged {
     pub call: (String, Arguments),
-    pub also: Option<(String, Arguments)>,
+    pub also: Vec<(String, Arguments)>,
 }
 
 impl Judged {
     pub(crate) fn local_call(&self) -> Call<'_> {
-        let also = self.also.as_ref().map(|(tool, arguments)| (tool.as_str(), arguments));
-        Call { also, ..Call::local(&self.call.0, &self.call.1) }
+        Call { also: &self.also, ..Call::local(&self.call.0, &self.call.1) }
     }
 }
 

@@ -2,17 +2,22 @@
 
 use std::time::Duration;
 
-use futures::Stream;
-use http_body_util::BodyExt;
-use hyper::StatusCode;
-use hyper::body::{Body, Bytes, Incoming};
+use axum::BoxError;
+use axum::body::{Body, Bytes, HttpBody};
+use axum::http::StatusCode;
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Frame;
 use takeback_wire::size;
-use tokio::time::{Instant, timeout};
+use tower_http::timeout::{TimeoutBody, TimeoutError};
 
-use super::reply::Refusal;
+use super::refusal::Refusal;
 
-/// A sender must deliver this much, or all that is left, before the patience runs out.
-const STRIDE: u64 = 16 << 10;
+/// The timeout is for this much, and not for any byte, so that a trickle cannot outlast it.
+const BLOCK_BYTES: usize = 16 << 10;
+
+pub(super) type Blocks = BoxStream<'static, Result<Bytes, Refusal>>;
 
 #[derive(Clone, Copy)]
 pub(super) struct Limit {
@@ -20,60 +25,49 @@ pub(super) struct Limit {
     /// What to do about a body that is too large.
     pub hint: &'static str,
     /// Only time spent waiting for the sender counts.
-    pub patience: Duration,
-}
-
-/// A body that announces too large a size is refused before any of it is read.
-pub(super) fn pieces(
-    body: Incoming,
-    limit: Limit,
-) -> Result<impl Stream<Item = Result<Bytes, Refusal>>, Refusal> {
-    limit.check(body.size_hint().lower())?;
-    let reader = Reader { body, limit, received: 0, waited: Duration::ZERO };
-    Ok(futures::stream::try_unfold(reader, |mut reader| async {
-        Ok(reader.next().await?.map(|bytes| (bytes, reader)))
-    }))
-}
-
-struct Reader {
-    body: Incoming,
-    limit: Limit,
-    received: u64,
-    /// Since the last whole stride.
-    waited: Duration,
-}
-
-impl Reader {
-    async fn next(&mut self) -> Result<Option<Bytes>, Refusal> {
-        let (began, patience) = (Instant::now(), self.limit.patience);
-        let frame = timeout(patience.saturating_sub(self.waited), self.body.frame()).await;
-        let frame = frame.map_err(|_| {
-            let message = format!(
-                "The body came too slowly: under {} in {patience:?} (--read-timeout).",
-                size(STRIDE)
-            );
-            Refusal::new(StatusCode::REQUEST_TIMEOUT, message)
-        })?;
-        let frame = frame.transpose().map_err(|error| {
-            Refusal::new(StatusCode::BAD_REQUEST, format!("The body broke off: {error}."))
-        })?;
-        let Some(bytes) = frame.and_then(|frame| frame.into_data().ok()) else { return Ok(None) };
-
-        let strides = self.received / STRIDE;
-        self.received += bytes.len() as u64;
-        self.limit.check(self.received)?;
-        let has_advanced = self.received / STRIDE > strides;
-        self.waited = if has_advanced { Duration::ZERO } else { self.waited + began.elapsed() };
-        Ok(Some(bytes))
-    }
+    pub timeout: Duration,
 }
 
 impl Limit {
-    fn check(&self, bytes: u64) -> Result<(), Refusal> {
+    /// A body that announces too large a size is refused before any of it is read.
+    pub(super) fn read(self, body: Body) -> Result<Blocks, Refusal> {
+        self.check(body.size_hint().lower())?;
+        let blocks =
+            stream::try_unfold(StreamExt::fuse(body.into_data_stream()), |mut pieces| async {
+                let mut block = Vec::new();
+                while block.len() < BLOCK_BYTES
+                    && let Some(piece) = pieces.try_next().await?
+                {
+                    block.extend_from_slice(&piece);
+                }
+                let frame = (!block.is_empty()).then(|| Frame::data(Bytes::from(block)));
+                Ok::<_, axum::Error>(frame.map(|frame| (frame, pieces)))
+            });
+        let mut received = 0;
+        let count = move |block: Result<Bytes, BoxError>| {
+            let block = block.map_err(|error| self.explain(&error))?;
+            received += block.len() as u64;
+            self.check(received).map(|()| block)
+        };
+        let paced = TimeoutBody::new(self.timeout, StreamBody::new(blocks));
+        Ok(paced.into_data_stream().map(count).boxed())
+    }
+
+    pub(super) fn check(&self, bytes: u64) -> Result<(), Refusal> {
         if bytes <= self.bytes {
             return Ok(());
         }
-        let message = format!("The body is over the limit of {}. {}", size(self.bytes), self.hint);
+        let message = format!("The data is over the limit of {}. {}", size(self.bytes), self.hint);
         Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, message))
+    }
+
+    fn explain(&self, error: &BoxError) -> Refusal {
+        if !error.is::<TimeoutError>() {
+            return Refusal::bad_request(format!("The body broke off: {error}."));
+        }
+        let (block, timeout) = (size(BLOCK_BYTES as u64), self.timeout);
+        let message =
+            format!("The body came too slowly: under {block} in {timeout:?} (--read-timeout).");
+        Refusal::new(StatusCode::REQUEST_TIMEOUT, message)
     }
 }

@@ -1,11 +1,14 @@
 //! Accepts connections, up to a limit, and speaks HTTP/1.1 on each.
+//!
+//! `axum::serve` has no limit on connections, nor on the time that headers may take.
 
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hyper::StatusCode;
+use axum::Router;
+use axum::http::StatusCode;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -13,9 +16,10 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
+use tower_service::Service;
 
-use super::reply::Refusal;
-use super::routes::Site;
+use super::refusal::Refusal;
+use super::site::Site;
 
 const MAX_HEADER_BYTES: usize = 64 << 10;
 const MAX_BEING_REFUSED: usize = 256;
@@ -25,6 +29,7 @@ const LINGER: Duration = Duration::from_secs(2);
 pub(super) async fn accept(
     listener: TcpListener,
     site: Arc<Site>,
+    router: Router,
     closing: CancellationToken,
 ) -> Infallible {
     let refusing = Arc::new(Semaphore::new(MAX_BEING_REFUSED));
@@ -38,33 +43,40 @@ pub(super) async fn accept(
             }
         };
         if site.connections.len() < site.options.max_connections as usize {
-            site.connections.spawn(converse(stream, site.clone(), closing.clone()));
+            site.connections.spawn(serve(
+                stream,
+                router.clone(),
+                site.options.read_timeout,
+                closing.clone(),
+            ));
             continue;
         }
         site.metrics.request("other", StatusCode::SERVICE_UNAVAILABLE);
-        if let Ok(place) = refusing.clone().try_acquire_owned() {
+        if let Ok(permit) = refusing.clone().try_acquire_owned() {
             tokio::spawn(async move {
                 refuse(stream).await;
-                drop(place);
+                drop(permit);
             });
         }
     }
 }
 
-async fn converse(mut stream: TcpStream, site: Arc<Site>, closing: CancellationToken) {
+async fn serve(
+    mut stream: TcpStream,
+    router: Router,
+    read_timeout: Duration,
+    closing: CancellationToken,
+) {
     let _ = stream.set_nodelay(true);
     // A client that stops reading would otherwise keep its sandbox busy for ever.
     #[cfg(target_os = "linux")]
     let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, 120_000);
     {
-        let service = service_fn(|request| {
-            let site = site.clone();
-            async move { Ok::<_, Infallible>(site.answer(request).await) }
-        });
+        let service = service_fn(move |request| router.clone().call(request));
         let mut connection = pin!(
             http1::Builder::new()
                 .timer(TokioTimer::new())
-                .header_read_timeout(site.options.read_timeout)
+                .header_read_timeout(read_timeout)
                 .max_header_size(MAX_HEADER_BYTES)
                 .serve_connection(TokioIo::new(&mut stream), service)
         );

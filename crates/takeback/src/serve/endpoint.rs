@@ -1,22 +1,24 @@
 //! `/mcp` for one grant. Each grant has its own, so a protocol session's id is no use to another.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use axum::body::{Body, Bytes};
+use axum::extract::Request;
+use axum::http::{Method, StatusCode};
+use axum::response::Response;
 use futures::TryStreamExt;
-use http_body_util::{BodyExt, Full};
-use hyper::body::{Bytes, Incoming};
-use hyper::{Method, Request, StatusCode};
 use rmcp::model::{ClientCapabilities, Implementation, InitializeRequestParams, ProtocolVersion};
 use rmcp::transport::streamable_http_server::session::local::LocalSessionManager;
 use rmcp::transport::streamable_http_server::session::{
     SessionState, SessionStore, SessionStoreError,
 };
 use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
+use takeback_shared::lock;
 
-use super::body::{self, Limit};
-use super::reply::{Refusal, Response};
+use super::body::Limit;
+use super::refusal::Refusal;
 use crate::mcp::{MAX_MESSAGE_BYTES, Server};
 use crate::policy::asking::is_stateless;
 
@@ -55,10 +57,10 @@ impl Endpoint {
 
     pub(super) async fn answer(
         &self,
-        request: Request<Incoming>,
-        patience: Duration,
+        request: Request,
+        timeout: Duration,
     ) -> Result<Response, Refusal> {
-        let (head, incoming) = request.into_parts();
+        let (head, body) = request.into_parts();
         let version = head.headers.get("mcp-protocol-version").and_then(|it| it.to_str().ok());
         let opens_session = head.method == Method::POST
             && !head.headers.contains_key("mcp-session-id")
@@ -68,18 +70,17 @@ impl Endpoint {
             return Err(Refusal::new(StatusCode::TOO_MANY_REQUESTS, message).retry_after(60));
         }
         let limit =
-            Limit { bytes: MAX_MESSAGE_BYTES as u64, hint: "Send large data to /files.", patience };
-        let pieces: Vec<Bytes> = body::pieces(incoming, limit)?.try_collect().await?;
-        let message = Full::new(Bytes::from(pieces.concat()));
-        let response = self.service.handle(Request::from_parts(head, message)).await;
-        Ok(response.map(|body| body.map_err(|never| match never {}).boxed_unsync()))
+            Limit { bytes: MAX_MESSAGE_BYTES as u64, hint: "Send large data to /files.", timeout };
+        let blocks: Vec<Bytes> = limit.read(body)?.try_collect().await?;
+        let request = Request::from_parts(head, Body::from(blocks.concat()));
+        Ok(self.service.handle(request).await.map(Body::new))
     }
 }
 
 #[async_trait::async_trait]
 impl SessionStore for Handshakes {
     async fn load(&self, id: &str) -> Result<Option<SessionState>, SessionStoreError> {
-        let found = self.known().iter().find(|(known, _)| known == id).cloned();
+        let found = lock(&self.known).iter().find(|(known, _)| known == id).cloned();
         Ok(match found {
             Some((_, state)) => state,
             None => (self.adopts && id.parse::<uuid::Uuid>().is_ok()).then(plain_handshake),
@@ -108,17 +109,13 @@ impl SessionStore for Handshakes {
 
 impl Handshakes {
     fn set(&self, id: &str, state: Option<SessionState>) {
-        let mut known = self.known();
+        let mut known = lock(&self.known);
         known.retain(|(known, _)| known != id);
         if known.len() >= MAX_REMEMBERED {
             let ended = known.iter().position(|(_, state)| state.is_none());
             known.remove(ended.unwrap_or(0));
         }
         known.push_back((id.to_owned(), state));
-    }
-
-    fn known(&self) -> MutexGuard<'_, VecDeque<(String, Option<SessionState>)>> {
-        self.known.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -1,22 +1,20 @@
 //! Who is calling, and what is theirs alone.
 
 use std::collections::BTreeMap;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use hyper::StatusCode;
-use hyper::header::{AUTHORIZATION, HeaderMap, WWW_AUTHENTICATE};
+use axum::http::StatusCode;
+use axum::http::header::{AUTHORIZATION, HeaderMap, WWW_AUTHENTICATE};
 use takeback_session::{Pool, Registry, Tenant};
+use takeback_shared::lock;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::endpoint::Endpoint;
 use super::metrics::Metrics;
-use super::reply::Refusal;
-use super::tokens::Tokens;
+use super::refusal::Refusal;
+use super::tokens::TokenFile;
 use crate::app::{App, open_workspace};
 use crate::dispatcher::Dispatcher;
 use crate::mcp::Server;
@@ -27,8 +25,7 @@ pub(super) struct Grants {
     metrics: Arc<Metrics>,
     /// Zero is never.
     idle_timeout: Duration,
-    /// Without one, every caller has the same grant.
-    token_file: Option<Mutex<TokenFile>>,
+    token_file: Mutex<TokenFile>,
     /// Made on first use. One whose tokens are withdrawn stays, and its sandboxes expire.
     grants: Mutex<BTreeMap<String, Arc<Grant>>>,
 }
@@ -39,46 +36,29 @@ pub(super) struct Grant {
     requests: TaskTracker,
 }
 
-pub(super) struct TokenFile {
-    /// Resolved once, since a cell might be able to swap a symlink.
-    pub path: PathBuf,
-    tokens: Tokens,
-    grants: usize,
-    version: Option<(u64, u64, i64, i64)>,
-}
-
 impl Grants {
     pub(super) fn new(
         app: Arc<App>,
         pool: Arc<Pool>,
         metrics: Arc<Metrics>,
-        token_file: Option<TokenFile>,
+        token_file: TokenFile,
         idle_timeout: Duration,
     ) -> Self {
-        Self {
-            app,
-            pool,
-            metrics,
-            idle_timeout,
-            token_file: token_file.map(Mutex::new),
-            grants: Mutex::default(),
-        }
+        let token_file = Mutex::new(token_file);
+        Self { app, pool, metrics, idle_timeout, token_file, grants: Mutex::default() }
     }
 
     pub(super) fn name_of_caller(&self, headers: &HeaderMap) -> Result<String, Refusal> {
-        let Some(file) = &self.token_file else {
-            return Ok(takeback_policy::Call::LOCAL_GRANT.to_owned());
-        };
         let refuse = |message, challenge| {
             Refusal::new(StatusCode::UNAUTHORIZED, message).with(WWW_AUTHENTICATE, challenge)
         };
         let token = bearer_token(headers).ok_or_else(|| {
-            refuse("Send the header `Authorization: Bearer TOKEN`.", "Bearer realm=\"takeback\"")
+            refuse("Send the header `Authorization: Bearer TOKEN`. The server's log names the token's file.", "Bearer realm=\"takeback\"")
         })?;
-        lock(file).tokens.grant_of(token).map(str::to_owned).ok_or_else(|| {
+        lock(&self.token_file).grant_of(token).map(str::to_owned).ok_or_else(|| {
             let challenge = "Bearer realm=\"takeback\", error=\"invalid_token\"";
             refuse(
-                "The token is not known. Send only what follows `name:` in the token file.",
+                "The token is not known. Of a line in --token-file, send only what follows `name:`.",
                 challenge,
             )
         })
@@ -96,7 +76,7 @@ impl Grants {
 
     /// How many may call.
     pub(super) fn count(&self) -> usize {
-        self.token_file.as_ref().map_or(1, |file| lock(file).grants)
+        lock(&self.token_file).grants
     }
 
     pub(super) fn registries(&self) -> Vec<Arc<Registry>> {
@@ -104,15 +84,15 @@ impl Grants {
     }
 
     pub(super) fn reload_tokens(&self) {
-        if let Some(file) = &self.token_file {
-            lock(file).reload();
-        }
+        lock(&self.token_file).reload();
     }
 
     fn make(&self, name: &str) -> anyhow::Result<Grant> {
         let app = self.app.clone();
         let workspace = match &app.workspace {
-            Some(all) if self.token_file.is_some() => Some(open_workspace(&all.join(name))?),
+            Some(all) if !lock(&self.token_file).is_default => {
+                Some(open_workspace(&all.join(name))?)
+            }
             workspace => workspace.clone(),
         };
         let idle = if self.idle_timeout.is_zero() { Duration::MAX } else { self.idle_timeout };
@@ -135,11 +115,11 @@ impl Grants {
 
 impl Grant {
     /// Counts a request for as long as the token lives.
-    pub(super) fn admit(&self, most: usize) -> Result<TaskTrackerToken, Refusal> {
+    pub(super) fn admit(&self, limit: usize) -> Result<TaskTrackerToken, Refusal> {
         let token = self.requests.token();
-        if self.requests.len() > most {
+        if self.requests.len() > limit {
             let message = format!(
-                "This grant has {most} requests open, which is its share of --max-connections."
+                "This grant has {limit} requests open, which is its share of --max-connections."
             );
             return Err(Refusal::new(StatusCode::TOO_MANY_REQUESTS, message).retry_after(1));
         }
@@ -147,45 +127,7 @@ impl Grant {
     }
 }
 
-impl TokenFile {
-    pub(super) fn open(path: &Path) -> anyhow::Result<Self> {
-        let cannot = || format!("cannot use '{}' as --token-file", path.display());
-        let path = path.canonicalize().with_context(cannot)?;
-        let version = version(&path);
-        let tokens = Tokens::read(&path)?;
-        let is_empty = tokens.grants().is_empty();
-        ensure!(!is_empty, "{}: it holds no token; write one `name:token` a line", cannot());
-        tokens.warn_of_short_ones();
-        Ok(Self { path, grants: tokens.grants().len(), tokens, version })
-    }
-
-    fn reload(&mut self) {
-        let version = version(&self.path);
-        if std::mem::replace(&mut self.version, version) == version {
-            return;
-        }
-        // Emptying or removing the file is how the last token is withdrawn.
-        match if version.is_some() { Tokens::read(&self.path) } else { Ok(Tokens::default()) } {
-            Ok(tokens) => {
-                tokens.warn_of_short_ones();
-                (self.grants, self.tokens) = (tokens.grants().len(), tokens);
-                tracing::info!("Read the token file again. Grants: {}.", self.grants);
-            }
-            Err(error) => tracing::error!("{error:#}. The last good tokens stay in force."),
-        }
-    }
-}
-
-fn version(path: &Path) -> Option<(u64, u64, i64, i64)> {
-    let file = path.metadata().ok()?;
-    Some((file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
-}
-
 fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {
     let (scheme, token) = headers.get(AUTHORIZATION)?.as_bytes().split_at_checked(7)?;
     scheme.eq_ignore_ascii_case(b"Bearer ").then(|| token.trim_ascii())
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -4,13 +4,16 @@ mod body;
 mod connections;
 mod endpoint;
 mod files;
+mod folders;
 mod grants;
 mod metrics;
 mod options;
 mod origin;
-mod reply;
+mod refusal;
 mod routes;
+mod site;
 mod tokens;
+mod transfer;
 
 use std::convert::Infallible;
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -26,16 +29,17 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use self::grants::{Grants, TokenFile};
+use self::grants::Grants;
 use self::metrics::Metrics;
 pub(crate) use self::options::ServeOptions;
-use self::routes::Site;
+use self::site::Site;
+use self::tokens::TokenFile;
 use crate::app::{App, Surroundings};
 use crate::options::SandboxKind;
 
 const TICK: Duration = Duration::from_millis(500);
 /// How long a stop waits for last replies to be sent.
-const LAST_WORDS: Duration = Duration::from_millis(500);
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub(crate) fn run(options: ServeOptions) -> anyhow::Result<()> {
     allow_many_descriptors();
@@ -46,21 +50,25 @@ pub(crate) fn run(options: ServeOptions) -> anyhow::Result<()> {
 }
 
 async fn serve(ServeOptions { http, shared }: ServeOptions) -> anyhow::Result<()> {
-    let token_file = http.token_file.as_deref().map(TokenFile::open).transpose()?;
+    let has_grants = http.token_file.is_some();
     let address = resolve(&http.listen)?;
     ensure!(
-        token_file.is_some() || address.ip().to_canonical().is_loopback(),
+        has_grants || address.ip().to_canonical().is_loopback(),
         "--listen {} lets other machines run code here, so it needs --token-file FILE, with one `name:token` a line",
         http.listen
     );
-    let hidden = token_file.iter().map(|file| file.path.clone()).collect();
+    let token_file = TokenFile::open(http.token_file.as_deref())?;
+    // The default one lies in the data folder, all of which is hidden.
+    let hidden = Vec::from_iter(has_grants.then(|| token_file.path.clone()));
     let app = App::new(shared, Surroundings { hidden, ..Surroundings::default() })?;
-    if token_file.is_some() {
+    if has_grants {
         check_that_grants_are_apart(&app)?;
+    } else {
+        tracing::info!("Clients must send the bearer token in {}", token_file.path.display());
     }
     // A running sandbox cannot be given a grant's own folder, nor a pod a session's name.
-    let is_bespoke = app.keeps_sessions() || (token_file.is_some() && app.workspace.is_some());
-    let warm = if is_bespoke { 0 } else { http.pool };
+    let is_specific = app.keeps_sessions() || (has_grants && app.workspace.is_some());
+    let warm = if is_specific { 0 } else { http.pool };
 
     let mut signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
     let listener = listen(address).with_context(|| format!("cannot listen on {address}"))?;
@@ -85,21 +93,23 @@ async fn serve(ServeOptions { http, shared }: ServeOptions) -> anyhow::Result<()
     tracing::info!("Listening on http://{address}/mcp");
 
     let closing = CancellationToken::new();
-    let accepting = tokio::spawn(connections::accept(listener, site.clone(), closing.clone()));
+    let router = routes::router(site.clone());
+    let accepting =
+        tokio::spawn(connections::accept(listener, site.clone(), router, closing.clone()));
     tokio::select! {
         () = signals.next() => {}
         never = site.pool.keep_warm(warm as usize, app.spec.clone()) => match never {},
-        never = keep_house(&site) => match never {},
+        never = maintain(&site) => match never {},
     }
     finish_work(&site, signals).await;
     accepting.abort();
     closing.cancel();
     site.connections.close();
-    let _ = timeout(LAST_WORDS, site.connections.wait()).await;
+    let _ = timeout(FLUSH_TIMEOUT, site.connections.wait()).await;
     Ok(())
 }
 
-async fn keep_house(site: &Site) -> Infallible {
+async fn maintain(site: &Site) -> Infallible {
     let limit = site.options.idle_timeout;
     loop {
         tokio::time::sleep(TICK).await;
@@ -112,16 +122,16 @@ async fn keep_house(site: &Site) -> Infallible {
 
 /// Refuses new requests and waits for running ones. A second signal cuts the wait short.
 async fn finish_work(site: &Site, mut signals: Signals) {
-    let patience = site.options.stop_timeout;
+    let grace = site.options.stop_timeout;
     site.work.close();
     site.pool.close();
-    tracing::info!("Stopping. Running calls: {}, which have {patience:?}.", site.work.len());
+    tracing::info!("Stopping. Running calls: {}, which have {grace:?}.", site.work.len());
     tokio::select! {
-        _ = timeout(patience, site.work.wait()) => {}
+        _ = timeout(grace, site.work.wait()) => {}
         () = signals.next() => {}
     }
     site.grants.registries().iter().for_each(|registry| registry.close_all());
-    let _ = timeout(4 * LAST_WORDS, site.work.wait()).await;
+    let _ = timeout(4 * FLUSH_TIMEOUT, site.work.wait()).await;
 }
 
 struct Signals([Signal; 2]);

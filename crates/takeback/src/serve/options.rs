@@ -23,7 +23,7 @@ pub(super) struct HttpOptions {
     /// The address and port to serve on. Port 0 takes a free one, which the log names.
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8000")]
     pub listen: String,
-    /// Bearer tokens, one `name:token` a line. Each name is a grant with sandboxes of its own. Required off loopback.
+    /// Bearer tokens, one `name:token` a line. Each name is a grant with sandboxes of its own. Required off loopback. Default: one token that takeback makes, in `serve-token` in your data folder.
     #[arg(long, value_name = "FILE")]
     pub token_file: Option<PathBuf>,
     /// A host name by which clients reach the server, or * for any. localhost and IP addresses always work.
@@ -44,7 +44,7 @@ pub(super) struct HttpOptions {
     /// The most open connections. Where there are several grants, each may keep half of them busy.
     #[arg(long, value_name = "COUNT", default_value_t = 2048, value_parser = clap::value_parser!(u32).range(4..))]
     pub max_connections: u32,
-    /// The largest file that POST /files takes.
+    /// The largest file that /files takes, and the largest folder that /directories takes or gives.
     #[arg(long, value_name = "SIZE", default_value = "4G", value_parser = size)]
     pub max_upload: u64,
     /// How long to wait for a request's headers, and for each 16 KB of its body.

@@ -3,8 +3,7 @@
 use std::net::IpAddr;
 use std::str::FromStr;
 
-use hyper::Uri;
-use hyper::http::uri::Authority;
+use axum::http::uri::{Authority, Uri};
 
 /// In lower case, without a port or a final dot.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,196 +1,155 @@
-//! The way of a request: Host, Origin, token, limits, and then its route.
+//! The routes, and the checks before them: Host and Origin, then the token, then the limits.
 
 use std::sync::Arc;
 
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::http::header::{self, HeaderMap, HeaderValue};
+use axum::http::{Method, StatusCode};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{any, get};
+use axum::{Extension, Json, Router};
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
-use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
-use hyper::{Method, Request, StatusCode};
-use takeback_session::Pool;
-use tokio_util::task::TaskTracker;
+use serde_json::json;
 
-use super::body::Limit;
-use super::grants::Grants;
-use super::metrics::{self, Metrics, Present};
-use super::options::HttpOptions;
-use super::reply::{self, Refusal, Response};
-use super::{files, origin};
+use super::grants::Grant;
+use super::metrics::Gauges;
+use super::refusal::Refusal;
+use super::site::Site;
+use super::{files, folders, origin};
 
-pub(super) struct Site {
-    pub options: HttpOptions,
-    pub port: u16,
-    pub grants: Grants,
-    pub pool: Arc<Pool>,
-    pub metrics: Arc<Metrics>,
-    pub connections: TaskTracker,
-    /// The calls and transfers that a stop waits for. Closed once the server is stopping.
-    pub work: TaskTracker,
+type Shared = State<Arc<Site>>;
+
+pub(super) fn router(site: Arc<Site>) -> Router {
+    let not_allowed = |methods: &'static str| {
+        move || async move { Refusal::new(StatusCode::METHOD_NOT_ALLOWED, format!("Use {methods}.")) }
+    };
+    let file = get(files::download).post(files::upload).put(files::upload).delete(files::remove);
+    let file = file.fallback(not_allowed("GET, HEAD, POST, PUT or DELETE"));
+    let folder = get(folders::download).post(folders::upload).put(folders::upload);
+    let folder = folder.fallback(not_allowed("GET, POST or PUT"));
+    // A layer covers only the routes above it.
+    Router::new()
+        .route("/mcp", any(mcp))
+        .route("/mcp/", any(mcp))
+        .route("/files/", file.clone())
+        .route("/files/{*relpath}", file)
+        .route("/directories/", folder.clone())
+        .route("/directories/{*relpath}", folder)
+        .route_layer(from_fn_with_state(site.clone(), admit))
+        .route("/metrics", get(metrics))
+        // It needs no token: a 401 on /.well-known would tell a client that there is OAuth here.
+        .fallback(not_found)
+        .layer(from_fn_with_state(site.clone(), check_origin))
+        // Probes come by any name and with no token, and learn nothing else.
+        .route("/healthz", any(health))
+        .route("/status", get(status))
+        .route("/status/", get(status))
+        .layer(from_fn_with_state(site.clone(), finish))
+        .with_state(site)
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Route {
-    Mcp,
-    Files,
-    Health,
-    Metrics,
-    Other,
+async fn mcp(
+    State(site): Shared,
+    Extension(grant): Extension<Arc<Grant>>,
+    request: Request,
+) -> Result<Response, Refusal> {
+    grant.endpoint.answer(request, site.options.read_timeout).await
 }
 
-impl Site {
-    pub(super) async fn answer(&self, request: Request<Incoming>) -> Response {
-        let route = Route::of(request.uri().path());
-        let mut headers = HeaderMap::new();
-        let response = match route {
-            // Probes come by any name and with no token, and learn nothing else.
-            Route::Health => {
-                self.check_running().map(|()| reply::text("text/plain", "ok\n".into()))
-            }
-            _ => self.check_and_answer(route, request, &mut headers).await,
-        };
-        let mut response = response.unwrap_or_else(Refusal::into_response);
-        for (name, value) in [
-            ("cache-control", "no-store"),
-            ("x-content-type-options", "nosniff"),
-            // A page's <img> or <script> sends no Origin, and this is what stops those.
-            ("cross-origin-resource-policy", "same-origin"),
-        ] {
-            headers.insert(name, HeaderValue::from_static(value));
-        }
-        response.headers_mut().extend(headers);
-        self.metrics.request(route.name(), response.status());
-        response
-    }
+async fn metrics(State(site): Shared, headers: HeaderMap) -> Result<Response, Refusal> {
+    site.grants.name_of_caller(&headers)?;
+    site.metrics.render(&Gauges {
+        sandboxes: site.pool.usage(),
+        grants: site.grants.count(),
+        connections: site.connections.len(),
+        requests: site.work.len(),
+    })
+}
 
-    /// `extra` gets the headers that belong on a refusal too.
-    async fn check_and_answer(
-        &self,
-        route: Route,
-        request: Request<Incoming>,
-        extra: &mut HeaderMap,
-    ) -> Result<Response, Refusal> {
-        self.check_host(request.headers())?;
-        if let Some(origin) = self.check_origin(request.headers())? {
-            let is_preflight = request.method() == Method::OPTIONS;
-            extra.extend(cross_origin_headers(origin, request.headers()));
-            if is_preflight {
-                return Ok(reply::text("text/plain", String::new()));
-            }
-        }
-        let name = self.grants.name_of_caller(request.headers())?;
-        match route {
-            Route::Mcp | Route::Files => self.answer_grant(&name, route, request).await,
-            Route::Metrics => Ok(reply::text(metrics::MEDIA_TYPE, self.render_metrics())),
-            Route::Health | Route::Other => Err(Refusal::new(
-                StatusCode::NOT_FOUND,
-                "No such route. There are /mcp, /files/{relpath}, /healthz and /metrics.",
-            )),
-        }
-    }
+async fn health(State(site): Shared) -> Result<&'static str, Refusal> {
+    site.check_running().map(|()| "ok\n")
+}
 
-    async fn answer_grant(
-        &self,
-        name: &str,
-        route: Route,
-        request: Request<Incoming>,
-    ) -> Result<Response, Refusal> {
-        // A client's standing event stream never ends, so a stop must not wait for it.
-        let is_work = route == Route::Files || request.method() != Method::GET;
-        let work = is_work.then(|| self.work.token());
-        self.check_running()?;
-        let grant = self.grants.get(name).map_err(|error| {
-            tracing::error!("Cannot serve {name}: {error:#}");
-            Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"))
-        })?;
-        let place =
-            grant.admit(self.options.max_connections as usize / self.grants.count().min(2))?;
+/// `/healthz`, as ipybox's client asks for it.
+async fn status(State(site): Shared) -> Result<impl IntoResponse, Refusal> {
+    site.check_running().map(|()| Json(json!({"status": "ok"})))
+}
 
-        let patience = self.options.read_timeout;
-        let response = if route == Route::Mcp {
-            grant.endpoint.answer(request, patience).await?
-        } else {
-            let (bytes, hint) = (self.options.max_upload, "--max-upload sets it.");
-            files::answer(&grant.dispatcher, request, Limit { bytes, hint, patience }).await?
-        };
-        // A request lasts as long as its response's body.
-        let held = (work, place);
-        let hold = move |error| {
-            let _held = &held;
-            error
-        };
-        Ok(response.map(|body| body.map_err(hold).boxed_unsync()))
-    }
+async fn not_found() -> Refusal {
+    let routes = "/mcp, /files/{relpath}, /directories/{relpath}, /healthz and /metrics";
+    Refusal::new(StatusCode::NOT_FOUND, format!("No such route. There are {routes}."))
+}
 
-    fn check_running(&self) -> Result<(), Refusal> {
-        if self.work.is_closed() {
-            let refusal = Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "The server is stopping.");
-            return Err(refusal.retry_after(1));
-        }
-        Ok(())
-    }
+/// Hands the route its caller's grant, and counts the request until its response has been sent.
+async fn admit(State(site): Shared, mut request: Request, next: Next) -> Result<Response, Refusal> {
+    let name = site.grants.name_of_caller(request.headers())?;
+    // A client's standing event stream never ends, so a stop must not wait for it.
+    let is_stream = route_name(&request) == "mcp" && request.method() == Method::GET;
+    let work = (!is_stream).then(|| site.work.token());
+    site.check_running()?;
+    let grant = site.grants.get(&name).map_err(Refusal::internal)?;
+    let share = site.options.max_connections as usize / site.grants.count().clamp(1, 2);
+    let tokens = (work, grant.admit(share)?);
 
-    fn check_host(&self, headers: &HeaderMap) -> Result<(), Refusal> {
-        let host = headers.get(header::HOST).and_then(|host| host.to_str().ok()).unwrap_or("");
-        if origin::is_allowed_host(host, &self.options.allowed_hosts) {
-            return Ok(());
-        }
-        let message = format!("The host '{host:.200}' is not allowed. --allowed-host adds one.");
-        Err(Refusal::new(StatusCode::FORBIDDEN, message))
-    }
+    request.extensions_mut().insert(grant);
+    let hold = move |error: axum::Error| {
+        let _held = &tokens;
+        error
+    };
+    Ok(next.run(request).await.map(|body| Body::new(body.map_err(hold))))
+}
 
-    fn check_origin(&self, headers: &HeaderMap) -> Result<Option<HeaderValue>, Refusal> {
-        let Some(header) = headers.get(header::ORIGIN) else { return Ok(None) };
-        let text = header.to_str().unwrap_or_default();
-        if origin::is_allowed_origin(text, &self.options.allowed_origins, self.port) {
-            return Ok(Some(header.clone()));
-        }
+/// Refuses a foreign Host or Origin. A CORS layer would only withhold the response, after the
+/// call had run.
+async fn check_origin(State(site): Shared, request: Request, next: Next) -> Response {
+    let refuse = |kind: &str, text: &str| {
         let message =
-            format!("The origin '{text:.200}' is not allowed. --allowed-origin adds one.");
-        Err(Refusal::new(StatusCode::FORBIDDEN, message))
+            format!("The {kind} '{text:.200}' is not allowed. --allowed-{kind} adds one.");
+        Refusal::new(StatusCode::FORBIDDEN, message).into_response()
+    };
+    let host = request.headers().get(header::HOST).and_then(|host| host.to_str().ok());
+    let host = host.unwrap_or_default();
+    if !origin::is_allowed_host(host, &site.options.allowed_hosts) {
+        return refuse("host", host);
     }
-
-    fn render_metrics(&self) -> String {
-        self.metrics.render(&Present {
-            sandboxes: self.pool.usage(),
-            grants: self.grants.count(),
-            connections: self.connections.len(),
-            requests: self.work.len(),
-        })
+    let Some(page) = request.headers().get(header::ORIGIN).cloned() else {
+        return next.run(request).await;
+    };
+    let text = page.to_str().unwrap_or_default();
+    if !origin::is_allowed_origin(text, &site.options.allowed_origins, site.port) {
+        return refuse("origin", text);
     }
+    let asked = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
+    let is_preflight = request.method() == Method::OPTIONS;
+    let mut response = if is_preflight { Response::default() } else { next.run(request).await };
+    response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, page);
+    response.headers_mut().extend(asked.map(|asked| (header::ACCESS_CONTROL_ALLOW_HEADERS, asked)));
+    let exposed =
+        "mcp-session-id, content-disposition, retry-after, www-authenticate, takeback-left-out";
+    let methods = (header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST, PUT, DELETE");
+    ([methods, (header::ACCESS_CONTROL_EXPOSE_HEADERS, exposed)], response).into_response()
 }
 
-impl Route {
-    fn of(path: &str) -> Self {
-        match path {
-            "/mcp" | "/mcp/" => Self::Mcp,
-            "/healthz" => Self::Health,
-            "/metrics" => Self::Metrics,
-            _ if path.starts_with(files::PREFIX) => Self::Files,
-            _ => Self::Other,
-        }
+/// Counts every response, and gives it the headers that keep browsers from using it.
+async fn finish(State(site): Shared, request: Request, next: Next) -> Response {
+    let route = route_name(&request);
+    let mut response = next.run(request).await;
+    site.metrics.request(route, response.status());
+    for (name, value) in [
+        ("cache-control", "no-store"),
+        ("x-content-type-options", "nosniff"),
+        // A page's <img> or <script> sends no Origin, and this is what stops those.
+        ("cross-origin-resource-policy", "same-origin"),
+    ] {
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
     }
-
-    fn name(self) -> &'static str {
-        match self {
-            Self::Mcp => "mcp",
-            Self::Files => "files",
-            Self::Health => "healthz",
-            Self::Metrics => "metrics",
-            Self::Other => "other",
-        }
-    }
+    response
 }
 
-fn cross_origin_headers(
-    origin: HeaderValue,
-    request: &HeaderMap,
-) -> impl Iterator<Item = (HeaderName, HeaderValue)> {
-    let exposed = "mcp-session-id, content-disposition, retry-after, www-authenticate";
-    let asked = request.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
-    [
-        (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin),
-        (header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST, PUT, DELETE")),
-        (header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static(exposed)),
-    ]
-    .into_iter()
-    .chain(asked.map(|asked| (header::ACCESS_CONTROL_ALLOW_HEADERS, asked)))
+fn route_name(request: &Request) -> &'static str {
+    let first = request.uri().path().split('/').nth(1);
+    let names = ["mcp", "files", "directories", "healthz", "status", "metrics"];
+    names.into_iter().find(|name| first == Some(name)).unwrap_or("other")
 }

@@ -1,19 +1,98 @@
 //! The token file. No message here quotes a line of it, since any part might be a token.
 
 use std::collections::BTreeSet;
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use ring::digest::{Digest, SHA256, digest};
 use subtle::ConstantTimeEq;
+use takeback_policy::Call;
+use takeback_sandbox::DataFolder;
+use takeback_shared::text;
 
-const MAX_BYTES: u64 = 1 << 20;
 const GUESSABLE_BELOW: usize = 16;
 
+pub(super) struct TokenFile {
+    /// Resolved once, since a cell might be able to swap a symlink.
+    pub path: PathBuf,
+    /// Whether it is takeback's own, which holds one bare token, for the grant `local`.
+    pub is_default: bool,
+    /// How many names it has.
+    pub grants: usize,
+    tokens: Tokens,
+    version: Option<(u64, u64, i64, i64)>,
+}
+
+impl TokenFile {
+    /// With no path, opens takeback's own, and makes it if need be.
+    pub(super) fn open(named: Option<&Path>) -> anyhow::Result<Self> {
+        let (path, is_default) =
+            (named.map_or_else(default_file, |path| Ok(path.into()))?, named.is_none());
+        let open = || {
+            let path = path.canonicalize()?;
+            let mut file = Self {
+                version: version(&path),
+                path,
+                is_default,
+                grants: 0,
+                tokens: Tokens::default(),
+            };
+            file.read()?;
+            ensure!(file.grants > 0, "it holds no token; write one `name:token` a line");
+            Ok(file)
+        };
+        open().with_context(|| match is_default {
+            true => {
+                format!("cannot use the token in '{}' (remove it to get a new one)", path.display())
+            }
+            false => format!("cannot use '{}' as --token-file", path.display()),
+        })
+    }
+
+    pub(super) fn grant_of(&self, token: &[u8]) -> Option<&str> {
+        self.tokens.grant_of(token)
+    }
+
+    pub(super) fn reload(&mut self) {
+        let version = version(&self.path);
+        if std::mem::replace(&mut self.version, version) == version {
+            return;
+        }
+        match self.read() {
+            Ok(()) => tracing::info!("Read the token file again. Grants: {}.", self.grants),
+            Err(error) => tracing::error!(
+                "Cannot use '{}': {error:#}. The last good tokens stay in force.",
+                self.path.display()
+            ),
+        }
+    }
+
+    fn read(&mut self) -> anyhow::Result<()> {
+        // Emptying or removing the file is how the last token is withdrawn.
+        let mut text = if self.version.is_some() { text::read(&self.path)? } else { String::new() };
+        if self.is_default && self.version.is_some() {
+            ensure!(self.path.metadata()?.mode() & 0o077 == 0, "other users have access to it");
+            ensure!(
+                text.split_whitespace().count() == 1,
+                "it must hold one token; for several, use --token-file"
+            );
+            text = format!("{}:{}", Call::LOCAL_GRANT, text.trim());
+        }
+        self.tokens = Tokens::parse(&text)?;
+        self.grants = self.tokens.0.iter().map(|entry| &entry.grant).collect::<BTreeSet<_>>().len();
+        for Entry { line, .. } in self.tokens.0.iter().filter(|entry| entry.is_short) {
+            tracing::warn!(
+                "The token on line {line} is short enough to guess. `openssl rand -hex 24` makes a good one."
+            );
+        }
+        Ok(())
+    }
+}
+
 #[derive(Default)]
-pub(super) struct Tokens(Vec<Entry>);
+struct Tokens(Vec<Entry>);
 
 struct Entry {
     grant: String,
@@ -24,18 +103,8 @@ struct Entry {
 }
 
 impl Tokens {
-    pub(super) fn read(path: &Path) -> anyhow::Result<Self> {
-        let read = || {
-            let mut bytes = Vec::new();
-            File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
-            ensure!(bytes.len() as u64 <= MAX_BYTES, "it is over the limit of 1 MB");
-            Self::parse(&decode(&bytes))
-        };
-        read().with_context(|| format!("cannot use '{}' as --token-file", path.display()))
-    }
-
     /// Takes the same time whichever token matches, and however nearly.
-    pub(super) fn grant_of(&self, token: &[u8]) -> Option<&str> {
+    fn grant_of(&self, token: &[u8]) -> Option<&str> {
         let given = digest(&SHA256, token);
         self.0.iter().fold(None, |found, entry| {
             let is_same = bool::from(entry.digest.as_ref().ct_eq(given.as_ref()));
@@ -43,21 +112,9 @@ impl Tokens {
         })
     }
 
-    pub(super) fn grants(&self) -> BTreeSet<&str> {
-        self.0.iter().map(|entry| entry.grant.as_str()).collect()
-    }
-
-    pub(super) fn warn_of_short_ones(&self) {
-        for Entry { line, .. } in self.0.iter().filter(|entry| entry.is_short) {
-            tracing::warn!(
-                "The token on line {line} is short enough to guess. `openssl rand -hex 24` makes a good one."
-            );
-        }
-    }
-
     fn parse(text: &str) -> anyhow::Result<Self> {
         let mut entries: Vec<Entry> = Vec::new();
-        for (text, line) in text.replace("\r\n", "\n").split(['\n', '\r']).zip(1..) {
+        for (text, line) in text.lines().zip(1..) {
             let Some((grant, token)) = parse_line(text).with_context(|| format!("line {line}"))?
             else {
                 continue;
@@ -105,15 +162,27 @@ fn parse_line(line: &str) -> anyhow::Result<Option<(&str, &str)>> {
     Ok(Some((name, token)))
 }
 
-/// Windows PowerShell writes UTF-16. Bytes of another encoding do no harm in a comment.
-fn decode(bytes: &[u8]) -> String {
-    let unit = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8_lossy(bytes).into_owned(),
+/// It appears whole and private, so servers that start together agree on one token.
+fn default_file() -> anyhow::Result<PathBuf> {
+    let folder = DataFolder::open()?;
+    let path = folder.path().join("serve-token");
+    let make = || {
+        let mut file = tempfile::NamedTempFile::new_in(folder.path())?;
+        writeln!(file, "{}", uuid::Uuid::new_v4().simple())?;
+        file.as_file().sync_all()?;
+        file.persist_noclobber(&path).map(drop).map_err(|failure| failure.error)
     };
-    let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-    String::from_utf16_lossy(&units)
+    match if path.exists() { Ok(()) } else { make() } {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => {
+            bail!("cannot make a token in '{}': {error}; give --token-file", path.display())
+        }
+        _ => Ok(path),
+    }
+}
+
+fn version(path: &Path) -> Option<(u64, u64, i64, i64)> {
+    let file = path.metadata().ok()?;
+    Some((file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
 }
 
 #[cfg(test)]
@@ -121,7 +190,9 @@ mod tests {
     use super::*;
 
     fn parse(bytes: &[u8]) -> anyhow::Result<Tokens> {
-        Tokens::parse(&decode(bytes))
+        let file = tempfile::NamedTempFile::new()?;
+        std::fs::write(&file, bytes)?;
+        Ok(TokenFile::open(Some(file.path()))?.tokens)
     }
 
     #[test]

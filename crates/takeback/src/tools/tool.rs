@@ -191,12 +191,8 @@ impl Tool {
     }
 
     /// The error of the test that [`Self::with_check`] added, if it fails.
-    pub(crate) fn check(&self, call: &Call, arguments: &JsonObject) -> anyhow::Result<()> {
-        self.check.as_ref().map_or(Ok(()), |check| {
-            let mut arguments = arguments.clone();
-            arguments.shift_remove("session");
-            check(call, arguments)
-        })
+    pub(crate) fn check(&self, call: &Call, arguments: JsonObject) -> anyhow::Result<()> {
+        self.check.as_ref().map_or(Ok(()), |check| check(call, arguments))
     }
 
     /// Parses the arguments, which no longer hold `session`.

@@ -62,11 +62,31 @@ impl Toolbox {
         let magic = code.and_then(Value::as_str).and_then(Magic::parse);
         if let Some((name, Value::Object(mut given))) = magic.map(|magic| magic.as_tool()) {
             given.extend(arguments.get("session").map(|handle| ("session".into(), handle.clone())));
-            let also = Some(self.spell_out(tool, arguments));
+            let also = vec![self.spell_out(tool, arguments)];
             return Judged { call: self.spell_out(name, given), also };
         }
         let also = (tool == DELETE_FILE).then(|| self.spell_out("upload_file", arguments.clone()));
-        Judged { call: self.spell_out(tool, arguments), also }
+        Judged { call: self.spell_out(tool, arguments), also: Vec::from_iter(also) }
+    }
+
+    /// Moving a folder is one call, of its path with a final slash. Each of its files is judged too.
+    pub(crate) fn as_judged_folder(
+        &self,
+        tool: &str,
+        arguments: Arguments,
+        names: &[String],
+    ) -> Judged {
+        let (tool, mut arguments) = self.spell_out(tool, arguments);
+        let folder = arguments["relpath"].as_str().unwrap_or_default();
+        let folder = if folder.is_empty() { "./".to_owned() } else { format!("{folder}/") };
+        let file = |name| {
+            let mut arguments = arguments.clone();
+            arguments["relpath"] = format!("{folder}{name}").into();
+            self.spell_out(&tool, arguments)
+        };
+        let also = names.iter().map(file).collect();
+        arguments["relpath"] = folder.into();
+        Judged { call: (tool, arguments), also }
     }
 
     /// Gives calls that mean the same the same arguments, so that a rule on one holds for all.
