@@ -50,16 +50,16 @@ impl Model {
         function: &str,
         arguments: Value,
     ) -> anyhow::Result<(Outcome, Vec<u8>)> {
-        if let Some(trouble) = self.trouble().await? {
-            bail!(trouble);
+        if let Some(import_error) = self.import_error().await? {
+            bail!(import_error);
         }
         let function = format!("{}.{function}", setup::PYTHON_PACKAGE);
         Ok(self.session.call(Call { function, arguments, timeout: self.timeout, place }).await?)
     }
 
     /// Why there is no build123d in this session, if there is none.
-    pub(crate) async fn trouble(&self) -> anyhow::Result<Option<String>> {
-        Ok(setup::trouble(&self.session.started().await?.failed_preloads))
+    pub(crate) async fn import_error(&self) -> anyhow::Result<Option<String>> {
+        Ok(setup::import_error(&self.session.started().await?.failed_preloads))
     }
 }
 

@@ -19,7 +19,7 @@ pub fn modules() -> impl Iterator<Item = (String, String)> {
 }
 
 /// Why the CAD tools cannot work, and the fix, if their preload is among those that failed.
-pub(crate) fn trouble(failed_preloads: &[FailedPreload]) -> Option<String> {
+pub(crate) fn import_error(failed_preloads: &[FailedPreload]) -> Option<String> {
     let failure = failed_preloads.iter().find(|failure| failure.module == PRELOAD)?;
     let reason = format!("{}: {}", failure.name, failure.message);
     let fix = match SYSTEM_LIBRARIES.iter().find(|[file, ..]| reason.contains(file)) {
@@ -57,13 +57,13 @@ mod tests {
     #[test]
     fn a_missing_system_library_is_named_by_its_package() {
         let failure = failed(PRELOAD, "libX11.so.6: cannot open shared object file");
-        let message = trouble(&[failure]).unwrap();
+        let message = import_error(&[failure]).unwrap();
         assert!(message.starts_with("build123d cannot be imported: ImportError: libX11.so.6"));
         assert!(message.contains("libx11-6 (Debian, Ubuntu) or libX11 (Fedora, RHEL)"));
     }
 
     #[test]
     fn other_preloads_are_not_our_trouble() {
-        assert_eq!(trouble(&[failed("cv2", "libGL.so.1")]), None);
+        assert_eq!(import_error(&[failed("cv2", "libGL.so.1")]), None);
     }
 }

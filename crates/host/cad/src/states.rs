@@ -17,7 +17,7 @@ pub struct Geometry {
 impl Model {
     /// A session without build123d has none.
     pub async fn geometry(&self, point: Point) -> anyhow::Result<Geometry> {
-        if self.trouble().await?.is_some() {
+        if self.import_error().await?.is_some() {
             return Ok(Geometry::default());
         }
         Ok(self.ask(Place::Look(point), "model.describe", json!({})).await?.value)
@@ -25,7 +25,7 @@ impl Model {
 
     /// The names of the objects, after `current_shape` if there is one.
     pub async fn names(&self) -> anyhow::Result<Vec<String>> {
-        if self.trouble().await?.is_some() {
+        if self.import_error().await?.is_some() {
             return Ok(Vec::new());
         }
         // This reads only our own table, so it can spare `save_snapshot` the time of a copy.

@@ -1,5 +1,6 @@
 //! One cell. It is held as JSON, so that fields unknown to us are kept.
 
+use anstream::adapter::strip_str;
 use serde_json::{Map, Value, json};
 
 use crate::python_json;
@@ -20,7 +21,8 @@ pub struct Outline {
     pub execution_count: Option<u64>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum CellType {
     Code,
     Markdown,
@@ -46,11 +48,7 @@ pub struct Image<'a> {
 
 impl Cell {
     pub fn new(cell_type: CellType, source: &str) -> Self {
-        let fields = match cell_type {
-            CellType::Code => json!({"cell_type": "code", "source": source}),
-            CellType::Markdown => json!({"cell_type": "markdown", "source": source}),
-            CellType::Raw => json!({"cell_type": "raw", "source": source}),
-        };
+        let fields = json!({"cell_type": cell_type, "source": source});
         let cell = Self::from_json(fields).expect("a new cell is valid");
         Self { id: new_id(), ..cell }
     }
@@ -246,7 +244,7 @@ fn for_each_text(fields: &mut Map<String, Value>, visit: impl Fn(&mut Value, boo
 }
 
 fn output_text(output: &Value) -> String {
-    let text = |value: &Value| without_escapes(value.as_str().unwrap_or_default());
+    let text = |value: &Value| strip_str(value.as_str().unwrap_or_default()).to_string();
     match output["output_type"].as_str() {
         Some("stream") => text(&output["text"]),
         Some("error") => {
@@ -276,17 +274,4 @@ fn output_text(output: &Value) -> String {
             }
         }
     }
-}
-
-/// Drops a terminal's control sequences, which run from `ESC [` to a letter.
-fn without_escapes(text: &str) -> String {
-    let mut parts = text.split("\x1b[");
-    let mut plain = parts.next().unwrap_or_default().to_owned();
-    for part in parts {
-        let rest = part.trim_start_matches(|character| matches!(character, ' '..='?'));
-        plain.push_str(
-            rest.strip_prefix(|character| matches!(character, '@'..='~')).unwrap_or(rest),
-        );
-    }
-    plain
 }

@@ -1,27 +1,17 @@
 //! One way to read and change a notebook, whether it is a file or is open in JupyterLab.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use futures::FutureExt;
-use serde_json::Value;
+use takeback_shared::lock;
 
 use crate::live::Room;
-use crate::{Cell, Change, Error, NotebookFile, Outline, Recorder, Result};
+use crate::{Cell, Change, Error, Info, NotebookFile, Outline, Recorder, Result};
 
 pub enum Document {
     File(NotebookFile),
     Live(Room),
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct Info {
-    pub cell_count: usize,
-    pub metadata: Value,
-    /// Whether there are changes that the file does not have yet.
-    pub modified: bool,
-    /// Whether a front end would show every output without asking.
-    pub trusted: bool,
 }
 
 impl Document {
@@ -108,7 +98,7 @@ impl Document {
             let mut pause = first_pause;
             while tokio::time::timeout(pause, &mut has_finished).await.is_err() {
                 let started = Instant::now();
-                let changes = recorder.lock().unwrap_or_else(PoisonError::into_inner).progress();
+                let changes = lock(recorder).progress();
                 if let Some(changes) = changes
                     && let Err(error) = self.apply(&changes).await
                 {

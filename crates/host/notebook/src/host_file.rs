@@ -9,7 +9,7 @@ use std::io::{self, BufWriter, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Component, Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use bytes::Bytes;
@@ -163,7 +163,7 @@ impl HostFile {
         let written =
             draft.fill(chunks, old.as_ref().map(|(_, metadata)| metadata)).map_err(failed)?;
 
-        let _replacing = REPLACING.lock().unwrap_or_else(PoisonError::into_inner);
+        let _replacing = takeback_shared::lock(&REPLACING);
         let found =
             self.file_in(&folder, self.name())?.map(|(_, metadata)| stamp(&metadata, &metadata));
         if found.as_ref() != expected {

@@ -20,10 +20,13 @@ mod stream_text;
 
 pub use cell::{Cell, CellType, Image, Outline, SlideType};
 pub use change::Change;
-pub use document::{Document, Info};
+pub use document::Document;
 pub use error::{Error, Result};
 pub use event::{Bundle, Event};
 pub use file::{NotebookFile, Stamp, Store};
 pub use host_file::HostFile;
-pub use notebook::{MAX_NOTEBOOK_BYTES, Notebook};
+pub use notebook::{Info, Notebook};
 pub use recorder::{Displays, Recorder};
+
+/// The largest notebook that is opened or saved.
+pub const MAX_NOTEBOOK_BYTES: u64 = 512 << 20;

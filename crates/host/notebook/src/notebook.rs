@@ -1,6 +1,5 @@
 //! A whole notebook, read from and written to the bytes of an `.ipynb` file.
 
-use std::borrow::Cow;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::{Arc, OnceLock};
 
@@ -10,15 +9,22 @@ use serde_json::{Map, Value, json};
 use crate::cell::new_id;
 use crate::{Cell, Change, Error, Result, python_json};
 
-/// The largest notebook that is opened or saved.
-pub const MAX_NOTEBOOK_BYTES: u64 = 512 << 20;
-
 /// A notebook of format 4. A clone shares its cells, so it is cheap.
 #[derive(Debug, Clone)]
 pub struct Notebook {
     cells: Vec<Arc<Entry>>,
     /// Every top-level field but `cells`.
     fields: Arc<Map<String, Value>>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Info {
+    pub cell_count: usize,
+    pub metadata: Value,
+    /// Whether there are changes that the file does not have yet.
+    pub modified: bool,
+    /// Whether a front end would show every output without asking.
+    pub trusted: bool,
 }
 
 impl Default for Notebook {
@@ -38,7 +44,7 @@ impl Notebook {
     ///
     /// Cells with no id of their own, as before format 4.5, take those of their like in `earlier`.
     pub fn parse(bytes: &[u8], earlier: Option<&Self>) -> Result<Self, String> {
-        let text = decode(bytes)?;
+        let text = takeback_shared::text::decode(bytes).map_err(|error| error.to_string())?;
         let root = python_json::parse(&text).map_err(|error| why_not_json(&text, &error))?;
         let Value::Object(mut fields) = root else { return Err("it is not a JSON object".into()) };
         match fields.get("nbformat").and_then(Value::as_u64) {
@@ -224,23 +230,6 @@ fn assign_ids(cells: &mut [Entry], earlier: &[Arc<Entry>]) {
             .get(index)
             .filter(|entry| earlier.len() == cells.len() && !taken.contains(&entry.cell.id));
         cells[index].cell.id = in_place.map_or_else(new_id, |entry| entry.cell.id.clone());
-    }
-}
-
-fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).map(Cow::Owned).map_err(|_| "it is not valid UTF-16".to_owned())
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => match std::str::from_utf8(bytes) {
-            Ok(text) => Ok(text.trim_start_matches('\u{feff}').into()),
-            Err(error) => {
-                Err(format!("byte {} is not UTF-8; save it again as UTF-8", error.valid_up_to()))
-            }
-        },
     }
 }
 

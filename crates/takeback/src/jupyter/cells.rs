@@ -7,14 +7,14 @@ use takeback_notebook::{Bundle, Event};
 use takeback_session::{Error, Interrupter, Outcome, Result, Session};
 use takeback_wire::{Cell, Output};
 
-use super::checkpoints::Step;
+use super::checkpoints::CellKeys;
 use crate::magic::Magic;
 
 /// `started` is called once the cell has been sent, with the means to interrupt it.
 pub(crate) async fn run(
     session: &Session,
     cell: Cell,
-    step: Option<Step>,
+    step: Option<CellKeys>,
     started: impl FnOnce(Interrupter),
     mut emit: impl FnMut(Event),
 ) -> Result<Outcome> {
@@ -55,7 +55,7 @@ pub(crate) async fn run_magic(
     session: &Session,
     code: &str,
     magic: &Magic,
-    step: Option<Step>,
+    step: Option<CellKeys>,
     mut emit: impl FnMut(Event),
 ) -> Result<Option<String>> {
     let history = session.history(false).await?;

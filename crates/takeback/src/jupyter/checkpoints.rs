@@ -15,7 +15,7 @@ const TOP: &str = "";
 
 /// The keys of the places before and after one cell.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Step {
+pub(crate) struct CellKeys {
     pub before: String,
     pub after: String,
 }
@@ -27,7 +27,7 @@ pub(crate) struct Rewound {
     pub notes: Vec<String>,
 }
 
-impl Step {
+impl CellKeys {
     pub(crate) fn below(above: &[Outline], code: &str) -> Self {
         let before = above.iter().fold(TOP.to_owned(), |key, cell| after_cell(&key, cell));
         Self { after: after_code(&before, code), before }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use takeback_notebook::Event;
-use takeback_notebook::kernel::{Engine, Publisher, Request};
+use takeback_notebook::kernel::{Engine, Message, Publisher};
 use takeback_session::Session;
 use takeback_wire::{Call, Cell, OnError, Place, Point};
 use tokio::sync::{Mutex, Notify, oneshot};
@@ -65,7 +65,7 @@ impl SessionEngine {
         })
     }
 
-    async fn execute(&self, request: &Request, publisher: &Publisher) -> anyhow::Result<Value> {
+    async fn execute(&self, request: &Message, publisher: &Publisher) -> anyhow::Result<Value> {
         let Execute { code, silent, store_history, user_expressions } =
             Execute::deserialize(&request.content)?;
         let mut seen = Seen::default();
@@ -169,7 +169,7 @@ impl SessionEngine {
 }
 
 impl Engine for SessionEngine {
-    async fn answer(&self, request: &Request, publisher: &Publisher) -> Option<Value> {
+    async fn answer(&self, request: &Message, publisher: &Publisher) -> Option<Value> {
         let content = &request.content;
         let at_cursor = || json!({"code": content["code"], "cursor": content["cursor_pos"]});
         let reply = match request.message_type.as_str() {

@@ -18,7 +18,7 @@ pub(crate) const REWIND_REQUEST: &str = "takeback_rewind_request";
 #[serde(default)]
 pub(crate) struct Extras {
     pub rollback: bool,
-    pub step: Option<checkpoints::Step>,
+    pub step: Option<checkpoints::CellKeys>,
 }
 
 /// The same as ipykernel's, so that a notebook does not change when it moves between the two.

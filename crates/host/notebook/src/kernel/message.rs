@@ -14,7 +14,7 @@ const DELIMITER: &[u8] = b"<IDS|MSG>";
 
 /// A message from a front end.
 #[derive(Debug, Clone)]
-pub struct Request {
+pub struct Message {
     pub message_type: String,
     pub content: Value,
     pub metadata: Value,
@@ -34,7 +34,7 @@ impl Codec {
         Self { key, session: uuid::Uuid::new_v4().to_string() }
     }
 
-    pub(super) fn decode(&self, message: ZmqMessage) -> Result<Request, &'static str> {
+    pub(super) fn decode(&self, message: ZmqMessage) -> Result<Message, &'static str> {
         let frames = message.into_vec();
         let start =
             frames.iter().position(|frame| frame == DELIMITER).ok_or("it has no delimiter")?;
@@ -49,7 +49,7 @@ impl Codec {
         let parse = |part: &[u8]| {
             crate::python_json::parse(&String::from_utf8_lossy(part)).map_err(|_| "it is not JSON")
         };
-        Ok(Request {
+        Ok(Message {
             message_type: parse(header)?["msg_type"].as_str().ok_or("it has no type")?.into(),
             content: parse(content)?,
             metadata: parse(metadata)?,

@@ -7,7 +7,7 @@ mod message;
 mod serve;
 
 pub use connection::Connection;
-pub use message::Request;
+pub use message::Message;
 pub(crate) use message::header;
 pub use serve::{Engine, Publisher, serve};
 

@@ -7,7 +7,7 @@ use tokio::sync::mpsc;
 use zeromq::{PubSocket, RouterSocket, Socket, SocketRecv, SocketSend, ZmqMessage};
 
 use super::message::{Codec, PROTOCOL_VERSION};
-use super::{Connection, Request};
+use super::{Connection, Message};
 use crate::{Error, Event, Result};
 
 /// What a kernel does. Requests come one at a time, but an interrupt may come during one.
@@ -15,7 +15,7 @@ pub trait Engine: Sync {
     /// The content of the reply to a shell request, or nothing if its type is unknown.
     fn answer(
         &self,
-        request: &Request,
+        request: &Message,
         publisher: &Publisher,
     ) -> impl Future<Output = Option<Value>> + Send;
 
@@ -46,13 +46,13 @@ impl Publisher {
     }
 
     /// Announces that the kernel is busy with `request`.
-    fn begin(&self, request: &Request) -> Self {
+    fn begin(&self, request: &Message) -> Self {
         let publisher = Self { parent: request.header.clone(), ..self.clone() };
         publisher.status("busy");
         publisher
     }
 
-    async fn finish(self, socket: &mut impl SocketSend, request: &Request, reply: Option<Value>) {
+    async fn finish(self, socket: &mut impl SocketSend, request: &Message, reply: Option<Value>) {
         if let Some(content) = reply {
             let message_type = request.message_type.replace("_request", "_reply");
             let message =
@@ -151,7 +151,7 @@ async fn serve_control(mut socket: RouterSocket, engine: &impl Engine, publisher
     }
 }
 
-async fn reply_to(request: &Request, engine: &impl Engine, publisher: &Publisher) -> Option<Value> {
+async fn reply_to(request: &Message, engine: &impl Engine, publisher: &Publisher) -> Option<Value> {
     match request.message_type.as_str() {
         "comm_info_request" => Some(json!({"status": "ok", "comms": {}})),
         "comm_open" => {
@@ -168,20 +168,20 @@ async fn reply_to(request: &Request, engine: &impl Engine, publisher: &Publisher
     }
 }
 
-fn unsupported(request: &Request) -> Option<Value> {
+fn unsupported(request: &Message) -> Option<Value> {
     let evalue = format!("this kernel does not handle {}", request.message_type);
     let reply = json!({"status": "error", "ename": "NotImplementedError", "evalue": evalue, "traceback": []});
     request.message_type.ends_with("_request").then_some(reply)
 }
 
-fn stops_the_queue(request: &Request, reply: Option<&Value>) -> bool {
+fn stops_the_queue(request: &Message, reply: Option<&Value>) -> bool {
     request.message_type == "execute_request"
         && request.content["stop_on_error"] != false
         && request.content["silent"] != true
         && reply.is_some_and(|reply| reply["status"] == "error")
 }
 
-async fn shut_down(socket: &mut impl SocketSend, request: &Request, publisher: Publisher) {
+async fn shut_down(socket: &mut impl SocketSend, request: &Message, publisher: Publisher) {
     let reply = json!({"status": "ok", "restart": request.content["restart"] == true});
     publisher.publish("shutdown_reply", &reply);
     publisher.finish(socket, request, Some(reply)).await;
@@ -189,7 +189,7 @@ async fn shut_down(socket: &mut impl SocketSend, request: &Request, publisher: P
     tokio::time::sleep(Duration::from_millis(50)).await;
 }
 
-async fn next_request(socket: &mut impl SocketRecv, codec: &Codec) -> Option<Request> {
+async fn next_request(socket: &mut impl SocketRecv, codec: &Codec) -> Option<Message> {
     loop {
         match codec.decode(socket.recv().await.ok()?) {
             Ok(request) => return Some(request),

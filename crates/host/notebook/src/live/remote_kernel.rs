@@ -1,17 +1,18 @@
 //! The kernel that a Jupyter server runs for a notebook, which the person at that notebook shares.
 
 use std::pin::pin;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures::FutureExt;
 use reqwest::Method;
 use serde_json::{Value, json};
+use takeback_shared::lock;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::Server;
-use super::server::PATIENCE;
+use super::server::SERVER_TIMEOUT;
 use super::socket::Socket;
 use crate::kernel::header;
 use crate::{Error, Event, Result};
@@ -24,7 +25,7 @@ pub struct RemoteKernel {
     path: String,
     channels: Option<Channels>,
     /// The id in the messages of the kernel last used, which is new after each of its restarts.
-    incarnation: Option<Value>,
+    kernel_session: Option<Value>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -67,7 +68,7 @@ pub enum Ending {
 
 impl RemoteKernel {
     pub fn new(server: Server, path: &str) -> Self {
-        Self { server, path: path.into(), channels: None, incarnation: None }
+        Self { server, path: path.into(), channels: None, kernel_session: None }
     }
 
     /// Keeps up with a notebook that has been renamed.
@@ -88,38 +89,38 @@ impl RemoteKernel {
     ///
     /// Code is only sent to a free kernel. Queued behind a person's cell, it could not be
     /// withdrawn, and an interrupt would hit that cell.
-    pub async fn ready(&mut self, spec: Option<&str>, patience: Duration) -> Result<KernelInfo> {
+    pub async fn ready(&mut self, spec: Option<&str>, limit: Duration) -> Result<KernelInfo> {
         let (id, name) = self.find_or_start(spec).await?;
-        let patience = if self.incarnation.is_some() { patience } else { patience.max(PATIENCE) };
+        let limit = if self.kernel_session.is_some() { limit } else { limit.max(SERVER_TIMEOUT) };
         let asking = self.ask_kernel(&id, "kernel_info_request", json!({}));
-        let Ok(reply) = timeout(patience, asking).await else {
+        let Ok(reply) = timeout(limit, asking).await else {
             // The silence may be that of a dead connection.
             self.channels = None;
-            return Err(Error::KernelBusy(patience.as_secs()));
+            return Err(Error::KernelBusy(limit.as_secs()));
         };
         let reply = reply?;
-        let (info, incarnation) = (&reply["content"], &reply["header"]["session"]);
+        let (info, kernel_session) = (&reply["content"], &reply["header"]["session"]);
         Ok(KernelInfo {
             name,
             implementation: info["implementation"].as_str().unwrap_or_default().into(),
             language_info: info["language_info"].clone(),
             is_replaced: self
-                .incarnation
-                .replace(incarnation.clone())
-                .is_some_and(|last| last != *incarnation),
+                .kernel_session
+                .replace(kernel_session.clone())
+                .is_some_and(|last| last != *kernel_session),
         })
     }
 
     /// Sends a request that is safe to repeat to the kernel that is [`Self::ready`].
     pub async fn ask(&mut self, message_type: &str, content: Value) -> Result<Value> {
         let id = self.kernel_id()?;
-        let answer = timeout(PATIENCE, self.ask_kernel(&id, message_type, content)).await;
-        Ok(answer.map_err(|_| Error::KernelBusy(PATIENCE.as_secs()))??["content"].take())
+        let answer = timeout(SERVER_TIMEOUT, self.ask_kernel(&id, message_type, content)).await;
+        Ok(answer.map_err(|_| Error::KernelBusy(SERVER_TIMEOUT.as_secs()))??["content"].take())
     }
 
     /// Restarts the notebook's kernel, if it has one.
     pub async fn restart(&mut self) -> Result<()> {
-        (self.channels, self.incarnation) = (None, None);
+        (self.channels, self.kernel_session) = (None, None);
         match self.find().await? {
             Some((id, _)) => self.command(&id, "restart").await,
             None => Ok(()),
@@ -170,7 +171,7 @@ impl RemoteKernel {
             }
         };
         if ending == Ending::KernelDied {
-            (self.channels, self.incarnation) = (None, None);
+            (self.channels, self.kernel_session) = (None, None);
         }
         Ok(Ran { ending, reconnected })
     }
@@ -209,7 +210,7 @@ impl RemoteKernel {
 
     /// New channels to the same kernel, or nothing if the server no longer has it.
     async fn reconnect(&mut self, id: &str, deadline: Instant) -> Result<Option<&Channels>> {
-        let deadline = deadline.min(Instant::now() + PATIENCE);
+        let deadline = deadline.min(Instant::now() + SERVER_TIMEOUT);
         // With the same session id, the server replays what it has kept for us.
         let session = self.channels.take().map(|channels| channels.session);
         loop {
@@ -291,7 +292,7 @@ impl Channels {
         let listener = Arc::new(Mutex::new(Some(sender)));
         let current = listener.clone();
         let socket = Socket::start(stream, move |frame| {
-            let listener = current.lock().unwrap_or_else(PoisonError::into_inner).clone();
+            let listener = lock(&current).clone();
             async move {
                 // What is not JSON text is a widget's message with binary buffers.
                 if let Some(listener) = listener.filter(|listener| !listener.is_closed())
@@ -314,13 +315,11 @@ impl Channels {
 
     /// The messages from now on. While nobody listens, they are dropped.
     fn listen(&self) -> mpsc::Receiver<Value> {
-        self.first_inbox.lock().unwrap_or_else(PoisonError::into_inner).take().unwrap_or_else(
-            || {
-                let (sender, inbox) = mpsc::channel(64);
-                *self.listener.lock().unwrap_or_else(PoisonError::into_inner) = Some(sender);
-                inbox
-            },
-        )
+        lock(&self.first_inbox).take().unwrap_or_else(|| {
+            let (sender, inbox) = mpsc::channel(64);
+            *lock(&self.listener) = Some(sender);
+            inbox
+        })
     }
 
     /// Sends a shell request, and gives its id.

@@ -12,7 +12,7 @@ use yrs::updates::decoder::Decode;
 use yrs::updates::encoder::Encode;
 
 use super::Server;
-use super::server::{PATIENCE, refusal};
+use super::server::{SERVER_TIMEOUT, refusal};
 use super::shared::Shared;
 use super::socket::{Closed, Socket};
 use crate::{Change, Error, Result};
@@ -62,7 +62,7 @@ impl Room {
             let link = self.link().await?;
             let (update, outcome) = link.shared.apply(changes);
             link.socket.send(Message::Sync(SyncMessage::Update(update)).encode_v1());
-            match link.synchronize(PATIENCE).await {
+            match link.synchronize(SERVER_TIMEOUT).await {
                 Ok(()) => return outcome,
                 Err(closed) if retried => return Err(Error::Dropped(closed.reason)),
                 Err(_) => (self.link, retried) = (None, true),
@@ -78,7 +78,7 @@ impl Room {
             request.write_string("save");
             request.write_var(1_u32);
             link.socket.send(request);
-            match link.answer(PATIENCE).await {
+            match link.answer(SERVER_TIMEOUT).await {
                 Ok(Answer::Saved(status)) if status == "success" => return Ok(()),
                 // Another save is under way, and may lack our last change.
                 Ok(Answer::Saved(status)) if status == "skipped" => {
@@ -142,7 +142,7 @@ impl Link {
             }))
         });
         let mut link = Self { shared, socket, answers };
-        match link.synchronize(PATIENCE).await {
+        match link.synchronize(SERVER_TIMEOUT).await {
             Ok(()) => Ok(link),
             Err(Closed { code: Some(4404), .. }) => Err(missing()),
             Err(Closed { code: Some(code @ (4400 | 4500 | 1003)), reason }) => {
@@ -163,18 +163,18 @@ impl Link {
     }
 
     /// The server answers in order, so its answer also shows that it has all we sent before.
-    async fn synchronize(&mut self, patience: Duration) -> Result<(), Closed> {
+    async fn synchronize(&mut self, limit: Duration) -> Result<(), Closed> {
         self.socket.send(Message::Sync(SyncMessage::SyncStep1(self.shared.state())).encode_v1());
-        while !matches!(self.answer(patience).await?, Answer::Synchronized) {}
+        while !matches!(self.answer(limit).await?, Answer::Synchronized) {}
         Ok(())
     }
 
-    async fn answer(&mut self, patience: Duration) -> Result<Answer, Closed> {
-        match tokio::time::timeout(patience, self.answers.recv()).await {
+    async fn answer(&mut self, limit: Duration) -> Result<Answer, Closed> {
+        match tokio::time::timeout(limit, self.answers.recv()).await {
             Ok(Some(answer)) => Ok(answer),
             Ok(None) => Err(self.socket.closed().await),
             Err(_) => {
-                Err(Closed { code: None, reason: format!("no answer in {} s", patience.as_secs()) })
+                Err(Closed { code: None, reason: format!("no answer in {} s", limit.as_secs()) })
             }
         }
     }

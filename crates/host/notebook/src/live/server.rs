@@ -12,7 +12,7 @@ use super::Address;
 use crate::{Error, MAX_NOTEBOOK_BYTES, Result};
 
 /// How long the server may take over anything but running code.
-pub(super) const PATIENCE: Duration = Duration::from_secs(60);
+pub(super) const SERVER_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Server {
@@ -101,7 +101,7 @@ impl Server {
         if let Some(body) = body {
             request = request.json(&body);
         }
-        let response = self.send(request.timeout(PATIENCE)).await?;
+        let response = self.send(request.timeout(SERVER_TIMEOUT)).await?;
         Ok((response.status(), response.json().await.unwrap_or_default()))
     }
 
@@ -134,7 +134,7 @@ impl Server {
     async fn exists(&self, path: &str) -> Result<bool> {
         let mut url = self.address.url(&format!("api/contents/{path}"));
         url.set_query(Some("content=0"));
-        let response = self.send(self.client.get(url).timeout(PATIENCE)).await?;
+        let response = self.send(self.client.get(url).timeout(SERVER_TIMEOUT)).await?;
         match (response.status(), response.json::<Value>().await.unwrap_or_default()) {
             (StatusCode::NOT_FOUND, _) => Ok(false),
             (StatusCode::OK, model) => match model["size"].as_u64() {
@@ -154,7 +154,7 @@ impl Server {
             // A server that needs no token still wants this pair on requests that change things.
             request = request.header(header::COOKIE, "_xsrf=7ab0").header("X-XSRFToken", "7ab0");
         }
-        let response = match tokio::time::timeout(PATIENCE, request.send()).await {
+        let response = match tokio::time::timeout(SERVER_TIMEOUT, request.send()).await {
             Ok(response) => response.map_err(|error| unreachable(&self.address, &error))?,
             Err(elapsed) => return Err(unreachable(&self.address, &elapsed)),
         };

@@ -44,10 +44,10 @@ impl From<Answer> for Reply {
 }
 
 /// The keys that describe a cell's output.
-pub(super) fn output_of(cell: &Cell, most_characters: usize) -> Value {
+pub(super) fn output_of(cell: &Cell, max_characters: usize) -> Value {
     let has_error = cell.outputs().iter().any(|output| output["output_type"] == "error");
     let text = cell.output_text();
-    let shortened = shorten(&text, most_characters, has_error);
+    let shortened = shorten(&text, max_characters, has_error);
     json!({
         "cell_id": cell.id(),
         "output_text": shortened.as_ref().unwrap_or(&text),
@@ -57,15 +57,15 @@ pub(super) fn output_of(cell: &Cell, most_characters: usize) -> Value {
 }
 
 /// None if the text fits. An error is at the end, so its text is cut in the middle.
-pub(super) fn shorten(text: &str, most: usize, keep_end: bool) -> Option<String> {
+pub(super) fn shorten(text: &str, max_characters: usize, keep_end: bool) -> Option<String> {
     const GAP: &str = "\n...\n";
     let offset = |characters| text.char_indices().nth(characters).map(|(offset, _)| offset);
-    let end = offset(most)?;
-    if !keep_end || most < 4 * GAP.len() {
+    let end = offset(max_characters)?;
+    if !keep_end || max_characters < 4 * GAP.len() {
         return Some(text[..end].to_owned());
     }
-    let head = most / 4;
-    let (tail_start, _) = text.char_indices().nth_back(most - head - GAP.len() - 1)?;
+    let head = max_characters / 4;
+    let (tail_start, _) = text.char_indices().nth_back(max_characters - head - GAP.len() - 1)?;
     Some([&text[..offset(head)?], GAP, &text[tail_start..]].concat())
 }
 

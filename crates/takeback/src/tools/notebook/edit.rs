@@ -7,8 +7,8 @@ use serde_json::json;
 use takeback_notebook::{Change, Error, SlideType};
 
 use super::answer::Answer;
-use super::desk::Desk;
 use super::look::{Index, describe};
+use super::open::NotebookCall;
 use crate::tools::core::NoArguments;
 
 #[derive(Deserialize, JsonSchema)]
@@ -33,22 +33,28 @@ pub(super) struct Slide {
 }
 
 pub(super) async fn open_notebook(
-    mut desk: Desk,
+    mut call: NotebookCall,
     Opening { path }: Opening,
 ) -> anyhow::Result<Answer> {
-    let (info, notes) = describe(desk.switch_to(&path).await?).await?;
+    let (info, notes) = describe(call.switch_to(&path).await?).await?;
     Ok(Answer::success(json!({"notebook_path": info["notebook_path"], "notebook_info": info}))
         .with_notes(notes))
 }
 
-pub(super) async fn save_notebook(mut desk: Desk, _: NoArguments) -> anyhow::Result<Answer> {
-    let document = desk.document().await?;
+pub(super) async fn save_notebook(
+    mut call: NotebookCall,
+    _: NoArguments,
+) -> anyhow::Result<Answer> {
+    let document = call.document().await?;
     document.save().await?;
     Ok(Answer::success(json!({"notebook_path": document.path()})))
 }
 
-pub(super) async fn delete_cell(mut desk: Desk, Index { index }: Index) -> anyhow::Result<Answer> {
-    let document = desk.document().await?;
+pub(super) async fn delete_cell(
+    mut call: NotebookCall,
+    Index { index }: Index,
+) -> anyhow::Result<Answer> {
+    let document = call.document().await?;
     let cell = document.cell(index).await?;
     document.apply(&[Change::Remove { id: cell.id().into() }]).await?;
     Ok(Answer::success(
@@ -57,10 +63,10 @@ pub(super) async fn delete_cell(mut desk: Desk, Index { index }: Index) -> anyho
 }
 
 pub(super) async fn move_cell(
-    mut desk: Desk,
+    mut call: NotebookCall,
     Move { index, position }: Move,
 ) -> anyhow::Result<Answer> {
-    let document = desk.document().await?;
+    let document = call.document().await?;
     let cell = document.cell(index).await?;
     let count = document.cell_count().await?;
     let position = place(position, count)?.min(count.saturating_sub(1));
@@ -69,11 +75,11 @@ pub(super) async fn move_cell(
 }
 
 pub(super) async fn set_slideshow_type(
-    mut desk: Desk,
+    mut call: NotebookCall,
     Slide { index, slideshow_type }: Slide,
 ) -> anyhow::Result<Answer> {
     let slide_type = slide_type(slideshow_type.as_deref())?;
-    let document = desk.document().await?;
+    let document = call.document().await?;
     let cell = document.cell(index).await?;
     document.apply(&[Change::Slide { id: cell.id().into(), slide_type }]).await?;
     Ok(Answer::success(json!({"cell_id": cell.id(), "index": index, "slideshow_type": slide_type})))

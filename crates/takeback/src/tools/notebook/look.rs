@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use takeback_wire::Image;
 
 use super::answer::{Answer, OUTPUT_CHARACTERS, output_of, shorten};
-use super::desk::{Desk, Open};
+use super::open::{NotebookCall, OpenNotebook};
 use crate::tools::Reply;
 use crate::tools::core::NoArguments;
 
@@ -30,51 +30,57 @@ pub(super) struct TextOutput {
     max_length: usize,
 }
 
-pub(super) async fn ping(mut desk: Desk, _: NoArguments) -> anyhow::Result<Answer> {
-    if desk.call.host.notebook.jupyter_url.is_none() {
+pub(super) async fn ping(mut call: NotebookCall, _: NoArguments) -> anyhow::Result<Answer> {
+    if call.host().notebook.jupyter_url.is_none() {
         return Ok(Answer::success(json!({"message": "Ready. No Jupyter server is needed."})));
     }
-    let open = desk.notebook().await?;
+    let open = call.notebook().await?;
     let (_, notes) = describe(open).await?;
     let message = format!("Connected to {} on the Jupyter server.", open.document.path());
     Ok(Answer::success(json!({"message": message})).with_notes(notes))
 }
 
-pub(super) async fn get_notebook_info(mut desk: Desk, _: NoArguments) -> anyhow::Result<Answer> {
-    let (info, notes) = describe(desk.notebook().await?).await?;
+pub(super) async fn get_notebook_info(
+    mut call: NotebookCall,
+    _: NoArguments,
+) -> anyhow::Result<Answer> {
+    let (info, notes) = describe(call.notebook().await?).await?;
     Ok(Answer::success(json!({"notebook_info": info})).with_notes(notes))
 }
 
-pub(super) async fn get_cells_info(mut desk: Desk, _: NoArguments) -> anyhow::Result<Answer> {
-    let cells = desk.document().await?.outline().await?.into_iter().enumerate().map(|(position, cell)| {
+pub(super) async fn get_cells_info(
+    mut call: NotebookCall,
+    _: NoArguments,
+) -> anyhow::Result<Answer> {
+    let cells = call.document().await?.outline().await?.into_iter().enumerate().map(|(position, cell)| {
         json!({"id": cell.id, "position": position, "content": cell.source, "type": cell.cell_type, "prompt_number": cell.execution_count})
     });
     Ok(Answer::success(json!({"cells": cells.collect::<Value>()})))
 }
 
 pub(super) async fn get_cell_text_output(
-    mut desk: Desk,
+    mut call: NotebookCall,
     TextOutput { index, max_length }: TextOutput,
 ) -> anyhow::Result<Answer> {
-    let limit = OUTPUT_CHARACTERS.max(desk.call.host.max_output);
-    let most = if max_length == 0 { limit } else { max_length.min(limit) };
-    let cell = desk.document().await?.cell(index).await?;
-    Ok(Answer::success(json!({"index": index})).with(output_of(&cell, most)))
+    let limit = OUTPUT_CHARACTERS.max(call.host().max_output);
+    let length = if max_length == 0 { limit } else { max_length.min(limit) };
+    let cell = call.document().await?.cell(index).await?;
+    Ok(Answer::success(json!({"index": index})).with(output_of(&cell, length)))
 }
 
 pub(super) async fn get_image_output(
-    mut desk: Desk,
+    mut call: NotebookCall,
     Index { index }: Index,
 ) -> anyhow::Result<Answer> {
-    let most_characters = desk.call.host.max_output;
-    let cell = desk.document().await?.cell(index).await?;
+    let max_characters = call.host().max_output;
+    let cell = call.document().await?.cell(index).await?;
     let all = cell.images();
     let (mut images, mut notes, mut room) = (Vec::new(), Vec::new(), MAX_BYTES_OF_IMAGES);
     for (number, image) in (1..).zip(all.iter().take(MAX_IMAGES)) {
         // Older notebooks break base64 into lines.
         let base64: String = image.data.split_ascii_whitespace().collect();
         if image.mime_type == "image/svg+xml" {
-            let source = shorten(image.data, most_characters / all.len(), true);
+            let source = shorten(image.data, max_characters / all.len(), true);
             let source = source.as_deref().unwrap_or(image.data);
             notes.push(format!(
                 "Image {number} is SVG, which models cannot view. Its source:\n{source}"
@@ -95,7 +101,7 @@ pub(super) async fn get_image_output(
 }
 
 /// The `notebook_info`, and what the agent should know about the kernel.
-pub(super) async fn describe(open: &mut Open) -> anyhow::Result<(Value, Vec<String>)> {
+pub(super) async fn describe(open: &mut OpenNotebook) -> anyhow::Result<(Value, Vec<String>)> {
     let info = open.document.info().await?;
     open.runner.follow(open.document.path());
     let (kernel_name, notes) = open.runner.describe(&info.metadata).await?;

@@ -1,10 +1,10 @@
 //! The notebook toolset: the agent's work as an `.ipynb` file, or live in JupyterLab.
 
 mod answer;
-mod desk;
 mod edit;
 mod location;
 mod look;
+mod open;
 mod run;
 mod runner;
 mod sandbox_file;
@@ -13,7 +13,7 @@ use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 
 use self::answer::Answer;
-use self::desk::Desk;
+use self::open::NotebookCall;
 use super::Effect::{self, Adds, Changes, Reads, RunsCode};
 pub(crate) use super::notebook_flags::Flags;
 use super::{Call, Tool, Toolbox};
@@ -97,16 +97,16 @@ fn tool<Arguments, Handling>(
     name: &'static str,
     effect: Effect,
     description: &'static str,
-    handler: fn(Desk, Arguments) -> Handling,
+    handler: fn(NotebookCall, Arguments) -> Handling,
 ) -> Tool
 where
     Arguments: DeserializeOwned + JsonSchema + Send + 'static,
     Handling: Future<Output = anyhow::Result<Answer>> + Send + 'static,
 {
     let handle = move |call: Call, arguments| async move {
-        let desk = Desk::of(call).await;
-        let _cancel_when_dropped = desk.cancelled.clone().drop_guard();
-        Ok(tokio::spawn(handler(desk, arguments)).await??.into())
+        let call = NotebookCall::of(call).await;
+        let _cancel_when_dropped = call.cancelled.clone().drop_guard();
+        Ok(tokio::spawn(handler(call, arguments)).await??.into())
     };
     Tool::new(name, effect, description, handle)
         .with_error_reply(|message| Answer::error(&message).into())

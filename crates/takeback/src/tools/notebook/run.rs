@@ -8,11 +8,11 @@ use serde_json::{Value, json};
 use takeback_notebook::{Cell, CellType, Change, Error, Event, Outline, Recorder};
 
 use super::answer::{Answer, OUTPUT_CHARACTERS, output_of, shorten};
-use super::desk::{Desk, Open};
 use super::edit::{place, slide_type};
+use super::open::{NotebookCall, OpenNotebook};
 use super::runner::Context;
 use crate::code::check_size;
-use crate::jupyter::checkpoints::{self, Step};
+use crate::jupyter::checkpoints::{self, CellKeys};
 use crate::tools::Seconds;
 use crate::tools::core::execute::OnError;
 
@@ -76,7 +76,7 @@ enum Kind {
 }
 
 pub(super) async fn insert_and_execute_cell(
-    mut desk: Desk,
+    mut call: NotebookCall,
     arguments: Insert,
 ) -> anyhow::Result<Answer> {
     let Insert { cell_type, position, content, slideshow_type, timeout, on_error } = arguments;
@@ -88,7 +88,7 @@ pub(super) async fn insert_and_execute_cell(
     };
     let mut cell = Cell::new(cell_type, &content);
     cell.set_slide_type(slide_type(slideshow_type.as_deref())?);
-    let mut work = Work::new(&mut desk, timeout, on_error).await?;
+    let mut work = Work::new(&mut call, timeout, on_error).await?;
     let count = work.open.document.cell_count().await?;
     let index = place(position, count)?;
     // Calls that leave the position out build a notebook in reverse.
@@ -103,10 +103,10 @@ pub(super) async fn insert_and_execute_cell(
 }
 
 pub(super) async fn run_cell(
-    mut desk: Desk,
+    mut call: NotebookCall,
     Run { index, timeout, on_error }: Run,
 ) -> anyhow::Result<Answer> {
-    let work = Work::new(&mut desk, timeout, on_error).await?;
+    let work = Work::new(&mut call, timeout, on_error).await?;
     let cell = work.open.document.cell(index).await?;
     Ok(work
         .change_and_run(None, index as usize, &cell, cell.source())
@@ -114,10 +114,13 @@ pub(super) async fn run_cell(
         .with(json!({"index": index})))
 }
 
-pub(super) async fn edit_cell_content(mut desk: Desk, arguments: Edit) -> anyhow::Result<Answer> {
+pub(super) async fn edit_cell_content(
+    mut call: NotebookCall,
+    arguments: Edit,
+) -> anyhow::Result<Answer> {
     let Edit { index, content, execute, timeout, on_error } = arguments;
     check_size(&content)?;
-    let work = Work::new(&mut desk, timeout, on_error).await?;
+    let work = Work::new(&mut call, timeout, on_error).await?;
     let cell = work.open.document.cell(index).await?;
     let change = Change::Source { id: cell.id().into(), source: content.clone() };
     let answer = if execute {
@@ -130,11 +133,11 @@ pub(super) async fn edit_cell_content(mut desk: Desk, arguments: Edit) -> anyhow
 }
 
 pub(super) async fn run_all_cells(
-    mut desk: Desk,
+    mut call: NotebookCall,
     RunAll { from_index, timeout, on_error }: RunAll,
 ) -> anyhow::Result<Answer> {
-    let mut room = desk.call.host.max_output;
-    let mut work = Work::new(&mut desk, timeout, on_error).await?;
+    let mut room = call.host().max_output;
+    let mut work = Work::new(&mut call, timeout, on_error).await?;
     let cells = work.open.document.outline().await?;
     let wanted = usize::try_from(from_index).ok().filter(|&index| index < cells.len().max(1));
     let wanted = wanted.ok_or(Error::Index { index: from_index, count: cells.len() })?;
@@ -146,8 +149,8 @@ pub(super) async fn run_all_cells(
     for (index, cell) in
         cells.iter().enumerate().skip(start).filter(|(_, cell)| cell.cell_type == "code")
     {
-        (work.context.report)(&format!("Running cell {index}"));
-        let step = Step { before: keys[index].clone(), after: keys[index + 1].clone() };
+        (work.context.call.report)(&format!("Running cell {index}"));
+        let step = CellKeys { before: keys[index].clone(), after: keys[index + 1].clone() };
         let (ran, error) = work.run(&cell.id, &cell.source, step).await;
         // Together the outputs keep to the limit of one reply, but an error is always shown.
         let mut report = output_of(
@@ -170,22 +173,24 @@ pub(super) async fn run_all_cells(
 
 /// One call's running of cells.
 struct Work<'a> {
-    open: &'a mut Open,
+    open: &'a mut OpenNotebook,
     context: Context,
     notes: Vec<String>,
 }
 
 impl<'a> Work<'a> {
-    async fn new(desk: &'a mut Desk, timeout: Seconds, on_error: OnError) -> anyhow::Result<Self> {
+    async fn new(
+        call: &'a mut NotebookCall,
+        timeout: Seconds,
+        on_error: OnError,
+    ) -> anyhow::Result<Self> {
         let context = Context {
-            call: desk.call.clone(),
-            session: desk.call.session.clone(),
-            report: desk.call.report.clone(),
-            cancelled: desk.cancelled.clone(),
+            call: call.call.clone(),
+            cancelled: call.cancelled.clone(),
             timeout: timeout.0,
             on_error: on_error.into(),
         };
-        Ok(Self { open: desk.notebook().await?, context, notes: Vec::new() })
+        Ok(Self { open: call.notebook().await?, context, notes: Vec::new() })
     }
 
     /// Nothing is changed unless there is a kernel that is ready to run the cell.
@@ -206,7 +211,7 @@ impl<'a> Work<'a> {
             return Ok(not_run(cell).with_notes(self.notes));
         }
         let above = self.open.document.outline().await?;
-        let step = Step::below(&above[..index.min(above.len())], code);
+        let step = CellKeys::below(&above[..index.min(above.len())], code);
         let (ran, error) = self.run(cell.id(), code, step).await;
         let answer =
             error.map_or_else(|| Answer::success(Value::Null), |error| Answer::error(&error));
@@ -239,10 +244,10 @@ impl<'a> Work<'a> {
     }
 
     /// Returns a cell with the outputs, and what went wrong, if anything did.
-    async fn run(&mut self, id: &str, code: &str, step: Step) -> (Cell, Option<String>) {
-        let Open { document, runner, displays } = &mut *self.open;
+    async fn run(&mut self, id: &str, code: &str, step: CellKeys) -> (Cell, Option<String>) {
+        let OpenNotebook { document, runner, displays } = &mut *self.open;
         let recorder = Mutex::new(Recorder::new(id, std::mem::take(displays)));
-        let record = |event| recorder.lock().unwrap_or_else(PoisonError::into_inner).record(event);
+        let record = |event| takeback_shared::lock(&recorder).record(event);
         let mut failure = None;
         // As in Jupyter, a blank cell loses its outputs and gets no number.
         if !code.trim().is_empty() {

@@ -7,12 +7,10 @@ use serde_json::{Value, json};
 use takeback_notebook::Event;
 use takeback_notebook::live::{Ending, Execution, KernelInfo, RemoteKernel};
 use takeback_policy::Outcome;
-use takeback_sandbox::Report;
-use takeback_session::Session;
 use takeback_wire::{Cell, OnError};
 use tokio_util::sync::CancellationToken;
 
-use crate::jupyter::checkpoints::{self, Rewound, Step};
+use crate::jupyter::checkpoints::{self, CellKeys, Rewound};
 use crate::jupyter::{self, Extras, IMPLEMENTATION, REWIND_REQUEST, cells};
 use crate::magic::Magic;
 use crate::tools::Call;
@@ -33,8 +31,6 @@ pub(super) struct Remote {
 /// What one tool call brings to its cells.
 pub(super) struct Context {
     pub call: Call,
-    pub session: Session,
-    pub report: Report,
     pub cancelled: CancellationToken,
     pub timeout: Duration,
     pub on_error: OnError,
@@ -81,7 +77,7 @@ impl Runner {
                 language.to_lowercase().contains("python"),
                 "This notebook's language is {language:.50}, and the sandbox runs Python. With --jupyter-url it runs on its own kernel."
             );
-            let started = context.unless_cancelled(context.session.started()).await??;
+            let started = context.unless_cancelled(context.call.session.started()).await??;
             return Ok(jupyter::language_info(&started.python_version));
         };
         ensure!(
@@ -107,7 +103,7 @@ impl Runner {
         keys: &[String],
     ) -> anyhow::Result<Rewound> {
         match self {
-            Self::Session => Ok(checkpoints::rewind(&context.session, keys).await?),
+            Self::Session => Ok(checkpoints::rewind(&context.call.session, keys).await?),
             Self::Remote(remote) if remote.is_takeback => {
                 let reply = remote.kernel.ask(REWIND_REQUEST, json!({"keys": keys})).await?;
                 Ok(serde_json::from_value(reply.clone())
@@ -126,7 +122,7 @@ impl Runner {
         &mut self,
         context: &Context,
         code: &str,
-        step: Step,
+        step: CellKeys,
         notes: &mut Vec<String>,
         mut record: impl FnMut(Event),
     ) -> anyhow::Result<Option<String>> {
@@ -135,7 +131,7 @@ impl Runner {
             let ran = match self {
                 Self::Remote(remote) => remote.run(context, code, step, notes, record).await,
                 Self::Session => {
-                    cells::run_magic(&context.session, code, &magic, Some(step), record)
+                    cells::run_magic(&context.call.session, code, &magic, Some(step), record)
                         .await
                         .map_err(Into::into)
                 }
@@ -148,7 +144,7 @@ impl Runner {
         }
         let (timeout, on_error) = (Some(context.timeout), context.on_error);
         let cell = Cell { code: code.into(), timeout, on_error, rich: true, ..Cell::default() };
-        let run = cells::run(&context.session, cell, Some(step), drop, &mut record);
+        let run = cells::run(&context.call.session, cell, Some(step), drop, &mut record);
         let Some(outcome) = context.cancelled.run_until_cancelled(run).await.transpose()? else {
             record(Event::failure("Cancelled", "the cell was stopped"));
             return Ok(Some("Cancelled.".into()));
@@ -178,7 +174,7 @@ impl Remote {
         &mut self,
         context: &Context,
         code: &str,
-        step: Step,
+        step: CellKeys,
         notes: &mut Vec<String>,
         mut record: impl FnMut(Event),
     ) -> anyhow::Result<Option<String>> {
@@ -196,7 +192,7 @@ impl Remote {
                     .trim_end()
                     .rsplit(['\n', '\r'])
                     .take(1)
-                    .for_each(|line| (context.report)(&format!("{line:.200}"))),
+                    .for_each(|line| (context.call.report)(&format!("{line:.200}"))),
                 Event::Error { ename, evalue, .. } => raised = Some(format!("{ename}: {evalue}")),
                 _ => {}
             }
