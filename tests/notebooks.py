@@ -7,6 +7,7 @@ import nbformat
 from conftest import BINARY
 
 SEGFAULT = "__import__('ctypes').string_at(0)"
+BIG = "from IPython.display import JSON; JSON({'id': 2**70 + 1})"
 PLOT = "import matplotlib.pyplot as plt\nplt.bar([1, 2], [3, 1])\nplt.show()"
 
 

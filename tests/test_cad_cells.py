@@ -285,6 +285,9 @@ def test_looking_at_a_shape_changes_nothing(cad):
     after = cad.ok("session_state").json
     assert (after["undo_steps"], after["state"]) == (before["undo_steps"], before["state"])
     assert cad.run("looks") == "[]"
+    cad.run("Watched.color = property(lambda self: open('looked', 'w').close())")
+    assert "Read-only" in cad.error("render_view")
+    assert not (cad.workspace / "looked").exists()
 
 
 def test_a_missing_snapshot_is_plain_text(cad):

@@ -13,7 +13,7 @@ import pytest
 from conftest import eventually
 from jupyter_client import KernelManager
 from nbclient import NotebookClient
-from notebooks import PLOT, SEGFAULT, install_kernel
+from notebooks import BIG, PLOT, SEGFAULT, install_kernel
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -107,6 +107,18 @@ def test_a_segfault_and_an_undo_each_cost_one_cell(start, workspace):
         "%undo",
         "data",
     ]
+
+
+@pytest.mark.parametrize("hidden", [{"store_history": False}, {"silent": True}], ids=str)
+def test_a_front_ends_hidden_request_is_no_step_and_takes_no_number(start, hidden):
+    kernel = start()
+    kernel.run("x = 1")
+    kernel.run("x = 2")
+    assert kernel.run("helper = x", **hidden)["execution_count"] == 2
+    assert "State restored to after cell 1" in kernel.run("%undo")["text"]
+    kernel.run("helper = 10", **hidden)
+    reply = kernel.run("x + helper")
+    assert (reply["text"], reply["execution_count"]) == ("11", 2)
 
 
 @pytest.mark.parametrize("by_signal", [False, True])
@@ -206,12 +218,13 @@ def test_a_notebook_in_the_home_folder_cannot_reach_its_hidden_paths(start, work
 
 
 def test_nbclient_runs_a_notebook_past_a_segfault():
-    cells = [nbformat.v4.new_code_cell(code) for code in ("n = 5", SEGFAULT, PLOT, "n")]
+    cells = [nbformat.v4.new_code_cell(code) for code in ("n = 5", SEGFAULT, PLOT, "n", BIG)]
     notebook = nbformat.v4.new_notebook(cells=cells)
     NotebookClient(notebook, kernel_name="takeback", allow_errors=True).execute()
     nbformat.validate(notebook)
     assert "image/png" in notebook.cells[2].outputs[-1].data
     assert notebook.cells[3].outputs[0].data["text/plain"] == "5"
+    assert notebook.cells[4].outputs[0].data["application/json"] == {"id": 2**70 + 1}
 
 
 def test_install_keeps_its_flags(tmp_path):

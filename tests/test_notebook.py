@@ -1,6 +1,7 @@
 """The notebook tools, on a file."""
 
 import base64
+import json
 import sys
 
 import nbformat
@@ -57,11 +58,22 @@ def test_a_first_notebook(agent, path):
     }
 
 
-def test_the_default_position_says_when_it_is_not_the_end(agent):
-    replies = [agent.ok("insert_and_execute_cell", content=text).json for text in "123"]
-    assert sources(agent) == ["1", "3", "2"]
-    assert ["position=-1" in str(reply.get("notes")) for reply in replies] == [False, False, True]
-    assert "notes" in agent.ok("insert_and_execute_cell", cell_type="markdown").json
+def test_a_cell_with_no_position_is_appended(agent):
+    cells = ["a = 1", "b = a + 1", "b + 1"]
+    replies = [agent.ok("insert_and_execute_cell", content=code).json for code in cells]
+    assert [reply["position"] for reply in replies] == [0, 1, 2]
+    assert sources(agent) == cells
+    assert agent.ok("run_all_cells").json["cells"][-1]["output_text"] == "3"
+
+
+def test_an_integer_keeps_every_digit(agent, path):
+    numbers = [2**70 + 1, -(2**63) - 1, 2**63, 2**53 + 1]
+    reply = add(agent, f"from IPython.display import JSON; JSON({{'id': {numbers}}})")
+    assert json.loads(reply["output_text"]) == {"id": numbers}
+    add(agent, "display({'text/x-own': 2**70 + 1}, raw=True, metadata={'id': 2**70 + 1})")
+    (first,), (second,) = (cell.outputs for cell in saved(path).cells)
+    assert first.data["application/json"] == {"id": numbers}
+    assert (second.data["text/x-own"], second.metadata.id) == (str(numbers[0]), numbers[0])
 
 
 def test_a_cell_that_raises_stays_with_its_error(agent, path):

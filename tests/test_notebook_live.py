@@ -1,15 +1,20 @@
 """The notebook tools on a real JupyterLab, with a person at it in headless Chromium."""
 
 import json
+import re
 import shutil
 import socket
+import ssl
+import subprocess
 import sys
-from contextlib import closing
+import threading
+from contextlib import closing, contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import nbformat
 import pytest
 from conftest import eventually
-from notebooks import PLOT, SEGFAULT, add, add_failing, install_kernel, refused, sources
+from notebooks import BIG, PLOT, SEGFAULT, add, add_failing, install_kernel, refused, sources
 from playwright.sync_api import expect, sync_playwright
 from relay import Relay
 
@@ -17,12 +22,27 @@ from bench.jupyter_lab import TOKEN, start_lab
 
 expect.set_options(timeout=90_000)
 FOREIGN = "is not takeback's, so it has no sandbox and no undo"
+# Before version 2.1, jupyter-server-ydoc queued a request to save as any other, and so ignored it.
+IGNORE_SAVES = """
+import os
+from jupyter_server_ydoc.handlers import YDocWebSocketHandler as Handler
+
+async def on_message(self, message, usual=Handler.on_message):
+    if os.path.exists("ignore-saves"):
+        self._message_queue.put_nowait(message)
+    else:
+        await usual(self, message)
+
+Handler.on_message = on_message
+"""
 
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory, data_folder):
     folder = tmp_path_factory.mktemp("lab")
     install_kernel(folder / "data", "--python", sys.executable, check=True)
+    (folder / "config").mkdir()
+    (folder / "config/jupyter_server_config.py").write_text(IGNORE_SAVES)
     with start_lab(folder) as lab:
         yield lab
 
@@ -131,7 +151,7 @@ def test_every_tool_works_on_a_kernel_that_is_not_ours(lab, join):
     cells = nbformat.read(lab.root / "foreign.ipynb", 4).cells
     assert [cell.metadata.slideshow.slide_type for cell in cells[1:3]] == ["slide", "fragment"]
     info = agent.ok("open_notebook", path="new folder/é #1?.ipynb").json["notebook_info"]
-    assert (info["notebook_name"], info["kernel_name"]) == ("é #1?.ipynb", "python3")
+    assert (info["notebook_name"], info["kernel_name"]) == ("é #1?.ipynb", "takeback")
     assert (lab.root / "new folder/é #1?.ipynb").exists()
 
 
@@ -147,6 +167,96 @@ def test_on_our_kernel_cells_can_be_taken_back(lab, join):
     reply = agent.ok("run_all_cells", from_index=2).json
     assert (reply["from_index"], reply["cells"][0]["output_text"]) == (2, "[1, 2]")
     assert (lab.root / "runs").read_text() == "x"
+
+
+def test_a_stale_index_never_destroys_a_persons_cell(lab, join, launch):
+    agent = join("stale.ipynb")
+    add(agent, "mine", cell_type="raw")
+    assert sources(agent) == ["", "mine"]
+    person = launch("--jupyter-url", f"{lab.url}/lab/tree/stale.ipynb?token={TOKEN}")
+    person.ok("insert_and_execute_cell", cell_type="raw", content="hers", position=1)
+    for tool, arguments in [("edit_cell_content", {"content": "new"}), ("delete_cell", {})]:
+        assert "now at index 2" in refused(agent, tool, index=1, **arguments)["message"]
+    person.ok("edit_cell_content", index=2, content="mine, edited")
+    assert "has edited the cell" in refused(agent, "delete_cell", index=2)["message"]
+    assert sources(agent) == ["", "hers", "mine, edited"]
+    agent.ok("delete_cell", index=2)
+    assert sources(person) == ["", "hers"]
+
+
+def test_a_new_notebook_gets_our_kernel_and_the_core_tools_do_not_pass_for_it(
+    lab, join, workspace, tmp_path
+):
+    agent = join("first.ipynb")
+    agent.ok("open_notebook", path="new.ipynb")
+    apart = agent.ok("execute_ipython_cell", code="apart = 1")
+    assert "cannot reach the live notebook's kernel" in apart.notes
+    assert "notes" not in add(agent, "k = 99")
+    assert [session["kernel"]["name"] for session in lab.api("sessions")] == ["takeback"]
+
+    (tmp_path / "data.csv").write_text("1")
+    transfer = {"relpath": "data.csv", "local_path": str(tmp_path / "data.csv")}
+    for tool, arguments in [
+        *((tool, {}) for tool in ("undo", "reset", "fork_session")),
+        *((tool, {"name": "a"}) for tool in ("save_snapshot", "restore_snapshot")),
+        *((tool, transfer) for tool in ("upload_file", "download_file")),
+    ]:
+        assert f"{tool} cannot reach the live notebook's kernel" in agent.error(tool, **arguments)
+    assert not (workspace / "data.csv").exists()
+    assert "cannot reach" in agent.ok("session_state").notes
+    assert "`%undo`" in agent.error("undo")
+    add(agent, "%undo")
+    assert add(agent, "'k' in dir()")["output_text"] == "False"
+
+    agent.run("apart = 2")
+    assert "own sandbox" in agent.ok("undo").notes
+    assert agent.run("apart") == "1"
+
+
+def test_a_notebook_that_names_no_kernel_gets_ours_and_keeps_every_digit(lab, join):
+    agent = join("unnamed.ipynb", kernel="")
+    assert "notes" not in add(agent, BIG)
+    agent.ok("save_notebook")
+    (output,) = nbformat.read(lab.root / "unnamed.ipynb", 4).cells[1].outputs
+    assert output.data["application/json"] == {"id": str(2**70 + 1)}
+
+
+def test_a_server_too_old_to_save_on_request_is_named(lab, join):
+    agent = join("old.ipynb")
+    switch = lab.root.parent / "ignore-saves"
+    switch.touch()
+    try:
+        add(agent, "kept", cell_type="raw")
+        assert "jupyter-server-ydoc 2.1 or later" in refused(agent, "save_notebook")["message"]
+    finally:
+        switch.unlink()
+    assert sources(agent) == ["", "kept"]
+
+
+@contextmanager
+def self_signed_server(folder, *options):
+    """An HTTPS server that is no Jupyter server. Gives its URL and its certificate."""
+    key, certificate = folder / "key.pem", folder / "certificate.pem"
+    command = ["openssl", "req", "-x509", "-nodes", "-newkey", "rsa:2048", "-subj", "/CN=lab"]
+    command += ["-keyout", key, "-out", certificate, *options]
+    subprocess.run(command, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    with ThreadingHTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"https://127.0.0.1:{server.server_port}", certificate
+        server.shutdown()
+
+
+def test_a_refused_certificate_comes_with_a_remedy_that_works(launch, tmp_path):
+    def why(*options):
+        with self_signed_server(tmp_path, *options) as (url, certificate):
+            agent = launch("--jupyter-url", url, environment={"SSL_CERT_FILE": str(certificate)})
+            return refused(agent, "ping")["message"]
+
+    (remedy,) = re.findall(r"`openssl req -x509 (.*)`", why())
+    assert "not answer as a Jupyter server" in why(*remedy.split())
 
 
 def test_a_dropped_connection_is_made_again_and_no_cell_runs_twice(lab, join):
@@ -177,7 +287,7 @@ def test_a_cancelled_call_interrupts_its_cell_and_a_persons_cell_is_left_alone(l
     assert "nothing was run" in add_failing(other, "queued = 1", timeout=1)["message"]
     assert not call.done()
     call.cancel()
-    assert "KeyboardInterrupt" in agent.ok("get_cell_text_output", index=1).json["output_text"]
+    assert "KeyboardInterrupt" in agent.ok("get_cell_text_output", index=2).json["output_text"]
     assert add(other, "'queued' in dir()")["output_text"] == "False"
 
 

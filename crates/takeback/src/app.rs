@@ -141,6 +141,9 @@ pub(crate) fn toolbox(options: &Options) -> anyhow::Result<Toolbox> {
     if is_on(Toolset::Cad) || options.cad.name_a_library() {
         tools::cad::add_to(&mut toolbox, &options.cad)?;
     }
+    if options.notebook.jupyter_url.is_some() {
+        toolbox = toolbox.map(tools::notebook::beside_live_notebook);
+    }
     Ok(toolbox)
 }
 

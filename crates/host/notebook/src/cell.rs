@@ -46,6 +46,12 @@ pub struct Image<'a> {
     pub data: &'a str,
 }
 
+impl Outline {
+    pub fn is_code(&self) -> bool {
+        self.cell_type == "code"
+    }
+}
+
 impl Cell {
     pub fn new(cell_type: CellType, source: &str) -> Self {
         let fields = json!({"cell_type": cell_type, "source": source});
@@ -269,7 +275,7 @@ fn output_text(output: &Value) -> String {
                 .find_map(|kind| data.get(kind));
             match (is_placeholder, rich, data.get("application/json")) {
                 (true, Some(rich), _) => text(rich),
-                (true, None, Some(json)) => json.to_string(),
+                (true, None, Some(json)) => python_json::to_string(json),
                 _ => plain,
             }
         }

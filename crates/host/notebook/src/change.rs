@@ -1,6 +1,6 @@
 use serde_json::Value;
 
-use crate::{Cell, SlideType};
+use crate::{Cell, Error, Result, SlideType};
 
 /// One edit to a notebook.
 ///
@@ -12,16 +12,20 @@ pub enum Change {
         index: usize,
         cell: Cell,
     },
+    /// Refused if the cell's source is no longer `expected`.
     Remove {
         id: String,
+        expected: String,
     },
     /// Moves a cell so that it ends up at `index`.
     Move {
         id: String,
         index: usize,
     },
+    /// Refused if the cell's source is no longer `expected`.
     Source {
         id: String,
+        expected: String,
         source: String,
     },
     Slide {
@@ -47,4 +51,19 @@ pub enum Change {
         key: String,
         value: Value,
     },
+}
+
+impl Change {
+    /// Refuses to discard someone else's edit. `find` gives a cell's index and source by its id.
+    pub(crate) fn check(&self, find: impl FnOnce(&str) -> Option<(usize, String)>) -> Result<()> {
+        let (id, allowed) = match self {
+            Self::Remove { id, expected } => (id, [expected, expected]),
+            Self::Source { id, expected, source } => (id, [expected, source]),
+            _ => return Ok(()),
+        };
+        match find(id) {
+            Some((index, found)) if !allowed.contains(&&found) => Err(Error::CellEdited(index)),
+            _ => Ok(()),
+        }
+    }
 }

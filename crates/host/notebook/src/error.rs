@@ -28,6 +28,22 @@ pub enum Error {
     Position { position: i64, last: usize },
     #[error("Someone else removed cell {0} from the notebook meanwhile.")]
     CellGone(String),
+    #[error(
+        "Someone else has changed the notebook, and the cell that was at index {index} is now at index {now}. Nothing was changed. Use that index, or list the cells again with get_cells_info."
+    )]
+    CellMoved { index: i64, now: usize },
+    #[error(
+        "The cell that was at index {0} is no longer in the notebook. Nothing was changed. List the cells again with get_cells_info."
+    )]
+    CellRemoved(i64),
+    #[error(
+        "Someone else has edited the cell at index {0} since you last saw it. Nothing was changed. Read it with get_cells_info, then try again."
+    )]
+    CellEdited(usize),
+    #[error(
+        "Someone else has changed the notebook, and you have not seen what is now at index {0}. Nothing was changed. Read it with get_cells_info, then try again."
+    )]
+    CellUnseen(i64),
 
     #[error("The Jupyter URL is not valid: {0}. It should look like http://localhost:8888.")]
     Url(String),
@@ -45,6 +61,14 @@ pub enum Error {
         "The Jupyter server at {0} has no real-time collaboration. Run `pip install jupyter-collaboration` in its environment, and restart it."
     )]
     NoCollaboration(String),
+    #[error(
+        "The certificate of the Jupyter server at {url} is not trusted ({cause}). Set SSL_CERT_FILE to a file that holds it or its issuer. A self-signed one must name the host and must not be a CA: make it with `openssl req -x509 -addext basicConstraints=CA:FALSE -addext subjectAltName={name}`."
+    )]
+    Certificate { url: String, cause: String, name: String },
+    #[error(
+        "This Jupyter server does not save on request, which needs jupyter-server-ydoc 2.1 or later. It has every change, and saves by itself after a short delay. Run `pip install --upgrade jupyter-collaboration` in its environment, and restart it."
+    )]
+    NoSaveOnRequest,
     #[error("The Jupyter server could not {action}: {reason}.")]
     Refused { action: String, reason: String },
     #[error("The connection to the Jupyter server was lost: {0}. Try again.")]

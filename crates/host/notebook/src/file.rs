@@ -1,9 +1,14 @@
 //! A notebook kept in a file that others may change too.
 
+use std::fs::File;
+
 use bytes::Bytes;
+use futures::FutureExt;
 use futures::future::BoxFuture;
 
 use crate::{Change, Error, MAX_NOTEBOOK_BYTES, Notebook, Result};
+
+const MAX_ATTEMPTS: usize = 50;
 
 /// Differs whenever a file's content may differ.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -19,6 +24,11 @@ pub trait Store: Send + Sync {
 
     /// The whole file, which must be refused if it is over [`MAX_NOTEBOOK_BYTES`].
     fn read(&self) -> BoxFuture<'_, Result<Vec<u8>>>;
+
+    /// Makes other takeback servers wait to change the file, for as long as the result is held.
+    fn lock(&self) -> BoxFuture<'_, Result<Option<File>>> {
+        async { Ok(None) }.boxed()
+    }
 
     /// Replaces the file in one step and gives its new stamp. If its stamp is no longer
     /// `expected`, leaves it alone and gives nothing.
@@ -77,7 +87,8 @@ impl NotebookFile {
     }
 
     async fn write(&mut self, changes: &[Change], always: bool) -> Result<()> {
-        for _ in 0..5 {
+        for _ in 0..MAX_ATTEMPTS {
+            let _lock = self.store.lock().await?;
             let mut changed = self.current().await?.clone();
             changes.iter().try_for_each(|change| changed.apply(change))?;
             if !always && self.stamp.is_some() && changed.is_same_as(&self.notebook) {

@@ -4,18 +4,18 @@
 //! once, outside those folders only, and every later access walks the path without following any.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{File, Metadata};
+use std::fs::{File, Metadata, TryLockError};
 use std::io::{self, BufWriter, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Component, Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use rustix::fs::{AtFlags, FileType, Mode, OFlags};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 
 use crate::cell::new_id;
@@ -23,7 +23,10 @@ use crate::{Error, MAX_NOTEBOOK_BYTES, Result, Stamp, Store};
 
 const DRAFT_PREFIX: &str = ".takeback-save-";
 
-/// Makes the last look at a file and its replacement one step, among this process's sessions.
+/// After this, a lock's holder is taken to be stopped. Its own save will notice ours.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Stands in for the lock among this process's sessions, on a file system that has no locks.
 static REPLACING: Mutex<()> = Mutex::new(());
 
 #[derive(Clone)]
@@ -169,8 +172,15 @@ impl HostFile {
         if found.as_ref() != expected {
             return Ok(None);
         }
-        rustix::fs::renameat(&folder, &draft.name, &folder, self.name())
-            .map_err(|cause| failed(cause.into()))?;
+        // A file that does not exist yet cannot be locked.
+        let flags = if found.is_none() { RenameFlags::NOREPLACE } else { RenameFlags::empty() };
+        match rustix::fs::renameat_with(&folder, &draft.name, &folder, self.name(), flags) {
+            Ok(()) => {}
+            Err(Errno::EXIST) => return Ok(None),
+            // Not every file system knows the flag.
+            Err(_) => rustix::fs::renameat(&folder, &draft.name, &folder, self.name())
+                .map_err(|cause| failed(cause.into()))?,
+        }
         Ok(Some(stamp(&written, &draft.file.metadata().map_err(failed)?)))
     }
 
@@ -213,6 +223,24 @@ impl Store for HostFile {
 
     fn read(&self) -> BoxFuture<'_, Result<Vec<u8>>> {
         self.blocking(Self::read_now)
+    }
+
+    fn lock(&self) -> BoxFuture<'_, Result<Option<File>>> {
+        async {
+            let deadline = Instant::now() + LOCK_TIMEOUT;
+            while let Some((file, locked)) = self.file()?.filter(|_| Instant::now() < deadline) {
+                match file.try_lock() {
+                    // The last holder may have put a new file in this one's place.
+                    Ok(()) if self.file()?.is_some_and(|(_, now)| now.ino() == locked.ino()) => {
+                        return Ok(Some(file));
+                    }
+                    Err(TryLockError::Error(_)) => break,
+                    _ => tokio::time::sleep(Duration::from_millis(2)).await,
+                }
+            }
+            Ok(None)
+        }
+        .boxed()
     }
 
     fn replace(

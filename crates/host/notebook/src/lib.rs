@@ -12,6 +12,7 @@ mod event;
 mod file;
 mod host_file;
 pub mod kernel;
+mod known_cells;
 pub mod live;
 mod notebook;
 mod python_json;
@@ -25,6 +26,7 @@ pub use error::{Error, Result};
 pub use event::{Bundle, Event};
 pub use file::{NotebookFile, Stamp, Store};
 pub use host_file::HostFile;
+pub use known_cells::{Intent, KnownCells};
 pub use notebook::{Info, Notebook};
 pub use recorder::{Displays, Recorder};
 

@@ -112,6 +112,10 @@ impl Notebook {
     }
 
     pub fn apply(&mut self, change: &Change) -> Result<()> {
+        change.check(|id| {
+            let index = self.position(id).ok()?;
+            Some((index, self.cells[index].cell.source().to_owned()))
+        })?;
         match change {
             Change::Insert { index, cell } => {
                 if self.position(&cell.id).is_err() {
@@ -123,12 +127,12 @@ impl Notebook {
                     self.cells.insert(self.cells.len().min(*index), Arc::new(entry));
                 }
             }
-            Change::Remove { id } => self.cells.retain(|entry| entry.cell.id != *id),
+            Change::Remove { id, .. } => self.cells.retain(|entry| entry.cell.id != *id),
             Change::Move { id, index } => {
                 let entry = self.cells.remove(self.position(id)?);
                 self.cells.insert(self.cells.len().min(*index), entry);
             }
-            Change::Source { id, source } => {
+            Change::Source { id, source, .. } => {
                 self.cell_mut(id)?.fields.insert("source".into(), source.as_str().into());
             }
             Change::Slide { id, slide_type } => self.cell_mut(id)?.set_slide_type(*slide_type),

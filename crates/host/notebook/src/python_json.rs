@@ -1,7 +1,8 @@
 //! JSON as Python's `json` module reads it, and as nbformat has that module write it.
 //!
 //! Python accepts what `serde_json` cannot hold: `NaN`, `Infinity` and integers of any size. Such
-//! a number travels through a [`Value`] as an object with the one key [`VERBATIM`].
+//! a number travels through a [`Value`] as an object with the one key [`VERBATIM`]. The
+//! kernel's `display.py` sends large integers in that form too.
 
 use std::borrow::Cow;
 
@@ -11,6 +12,19 @@ const VERBATIM: &str = "$takeback::number";
 
 pub(crate) fn parse(text: &str) -> serde_json::Result<Value> {
     serde_json::from_str(&standardize(text))
+}
+
+/// `value` on one line, with its keys in their own order.
+pub(crate) fn to_string(value: &Value) -> String {
+    // Within a string each quote is escaped, so this can only be the start of an object.
+    let (text, start) = (value.to_string(), format!(r#"{{"{VERBATIM}":""#));
+    let mut pieces = text.split(&start);
+    let mut out = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        let number = piece.split_once("\"}").filter(|(number, _)| is_beyond_serde(number));
+        out.extend(<[&str; 2]>::from(number.unwrap_or((&start, piece))));
+    }
+    out
 }
 
 /// Appends `value` with sorted keys and an indent of one space, as if nested `depth` deep.
@@ -102,7 +116,7 @@ fn float_repr(number: f64) -> String {
 }
 
 /// The text is checked again here, or a cell could write raw JSON by displaying such an object.
-fn verbatim_number(fields: &Map<String, Value>) -> Option<&str> {
+pub(crate) fn verbatim_number(fields: &Map<String, Value>) -> Option<&str> {
     let number = fields.get(VERBATIM)?.as_str()?;
     (fields.len() == 1 && is_beyond_serde(number)).then_some(number)
 }
@@ -215,6 +229,8 @@ mod tests {
     fn a_forged_number_stays_an_object() {
         let forged = format!("{{\n \"{VERBATIM}\": \"1, 2\"\n}}");
         assert_eq!(rewritten(&forged), forged);
+        let line = format!(r#"[{{"{VERBATIM}":"1, 2"}},{{"b":NaN,"a":-1180591620717411303425}}]"#);
+        assert_eq!(to_string(&parse(&line).unwrap()), line);
     }
 
     #[test]

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use crate::cell::{is_json_mime_type, join_lines};
 use crate::stream_text::StreamText;
-use crate::{Bundle, Cell, CellType, Change, Event};
+use crate::{Bundle, Cell, CellType, Change, Event, python_json};
 
 const MAX_OUTPUTS: usize = 10_000;
 const MAX_CELL_BYTES: usize = 128 << 20;
@@ -235,7 +235,7 @@ fn storable(mut bundle: Bundle) -> Bundle {
     {
         join_lines(value);
         if !value.is_string() {
-            *value = value.to_string().into();
+            *value = python_json::to_string(value).into();
         }
     }
     bundle

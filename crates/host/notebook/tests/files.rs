@@ -83,8 +83,11 @@ async fn cells_without_ids_are_found_again_after_an_outside_edit() {
     let mut file = open(workspace.path(), "a.ipynb").await.unwrap();
     let id = file.current().await.unwrap().cells().nth(1).unwrap().id().to_owned();
     write(&["new", "a", "b"]);
-    file.apply(&[Change::Source { id, source: "edited".into() }]).await.unwrap();
+    let edit = [Change::Source { id, expected: "b".into(), source: "edited".into() }];
+    file.apply(&edit).await.unwrap();
     assert_eq!(sources(&path), ["new", "a", "edited"]);
+    write(&["new", "a", "hers"]);
+    assert!(matches!(file.apply(&edit).await, Err(Error::CellEdited(2))));
     assert!(!fs::read_to_string(&path).unwrap().contains("\"id\""));
 }
 

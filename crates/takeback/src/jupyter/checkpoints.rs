@@ -80,7 +80,7 @@ fn losses(not_restored: &[String]) -> Vec<String> {
 }
 
 fn after_cell(key: &str, cell: &Outline) -> String {
-    after_code(key, if cell.cell_type == "code" { &cell.source } else { "" })
+    after_code(key, if cell.is_code() { &cell.source } else { "" })
 }
 
 fn after_code(key: &str, code: &str) -> String {

@@ -68,6 +68,7 @@ impl SessionEngine {
     async fn execute(&self, request: &Message, publisher: &Publisher) -> anyhow::Result<Value> {
         let Execute { code, silent, store_history, user_expressions } =
             Execute::deserialize(&request.content)?;
+        let store_history = !silent && store_history != Some(false);
         let mut seen = Seen::default();
         let mut emit = |event| {
             if let Some(event) = seen
@@ -77,16 +78,18 @@ impl SessionEngine {
                 publisher.emit(&event);
             }
         };
+        let cell =
+            Cell { code: code.clone(), rich: true, silent, store_history, ..Cell::default() };
         if !code.trim().is_empty()
-            && let Err(error) = self.run(&code, silent, &request.metadata, &mut emit).await
+            && let Err(error) = self.run(cell, &request.metadata, &mut emit).await
         {
             emit(Event::failure("KernelError", &format!("{error:#}")));
         }
-        if !silent && store_history != Some(false) && !code.trim().is_empty() {
+        if store_history && !code.trim().is_empty() {
             self.history.lock().await.add(&code, seen.result);
         }
         let execution_count = match seen.execution_count {
-            Some(number) => number.saturating_sub(silent.into()),
+            Some(number) => number,
             None if seen.error.is_some() => 0,
             None => self.session.history(false).await?.cells.into(),
         };
@@ -106,27 +109,18 @@ impl SessionEngine {
 
     async fn run(
         &self,
-        code: &str,
-        silent: bool,
+        mut cell: Cell,
         metadata: &Value,
         mut emit: impl FnMut(Event),
     ) -> anyhow::Result<()> {
-        check_size(code)?;
+        check_size(&cell.code)?;
         let Extras { rollback, step } =
             Extras::deserialize(&metadata[IMPLEMENTATION]).unwrap_or_default();
-        if let Some(magic) = Magic::parse(code) {
-            cells::run_magic(&self.session, code, &magic, step, emit).await?;
+        if let Some(magic) = Magic::parse(&cell.code) {
+            cells::run_magic(&self.session, &cell.code, &magic, step, emit).await?;
             return Ok(());
         }
-        let on_error = if rollback { OnError::Rollback } else { OnError::Keep };
-        let cell = Cell {
-            code: code.into(),
-            timeout: None,
-            on_error,
-            rich: true,
-            silent,
-            ..Cell::default()
-        };
+        cell.on_error = if rollback { OnError::Rollback } else { OnError::Keep };
         let (hand_over, interrupter) = oneshot::channel();
         // Made first, so that an interrupt counts even while the sandbox is starting.
         let mut interrupted = Box::pin(self.interrupted.notified());

@@ -7,9 +7,8 @@ mod history;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+pub(crate) use takeback_notebook::kernel::IMPLEMENTATION;
 
-/// Our name in `kernel_info_reply`, and our key in a kernel spec's or a request's metadata.
-pub(crate) const IMPLEMENTATION: &str = "takeback";
 /// Our one addition to the protocol. It takes `keys`, and its reply is a [`checkpoints::Rewound`].
 pub(crate) const REWIND_REQUEST: &str = "takeback_rewind_request";
 

@@ -131,6 +131,13 @@ impl Tool {
         Self { check: Some(Box::new(check)), ..self }
     }
 
+    /// Puts `wrapper` around the work of each call.
+    pub(crate) fn wrap(self, wrapper: impl Fn(Call, Work) -> Work + Send + Sync + 'static) -> Self {
+        let inner = self.handler;
+        let handler = move |call: Call, given| Ok(wrapper(call.clone(), inner(call, given)?));
+        Self { handler: Box::new(handler), ..self }
+    }
+
     /// For a tool whose errors have a shape of their own, wrong arguments included.
     pub(crate) fn with_error_reply(self, error_reply: fn(String) -> Reply) -> Self {
         Self { error_reply, ..self }

@@ -41,6 +41,10 @@ impl Toolbox {
         }
     }
 
+    pub(crate) fn map(self, change: fn(Tool) -> Tool) -> Self {
+        Self { tools: self.tools.into_iter().map(change).collect(), ..self }
+    }
+
     pub(crate) fn tools(&self) -> impl Iterator<Item = &Tool> {
         self.tools.iter()
     }

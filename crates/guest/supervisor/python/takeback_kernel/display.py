@@ -100,21 +100,24 @@ def show_markup_as_text(shell: Any) -> None:
 
 
 def _send(shell: Any, kind: str, data: Message, metadata: Message | None, **more: Any) -> None:
-    metadata = _clean(metadata) if metadata else {}
-    output = {"kind": kind, "data": _clean(data), "metadata": metadata, **more}
+    metadata = _clean(metadata, shell.rich) if metadata else {}
+    output = {"kind": kind, "data": _clean(data, shell.rich), "metadata": metadata, **more}
     shell.link.send({"event": "output", "output": output})
 
 
-def _clean(value: Any) -> Any:
+def _clean(value: Any, for_notebook: bool = False) -> Any:
     """Makes a value strictly valid JSON."""
     if isinstance(value, str):
         return value
     if isinstance(value, dict):
-        return {str(key): _clean(item) for key, item in value.items()}
+        return {str(key): _clean(item, for_notebook) for key, item in value.items()}
     if isinstance(value, list | tuple | set):
-        return [_clean(item) for item in value]
+        return [_clean(item, for_notebook) for item in value]
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     if isinstance(value, float) and not math.isfinite(value):
         return dumps(value)
-    return _clean(value.tolist()) if hasattr(value, "tolist") else value
+    if for_notebook and isinstance(value, int) and abs(value) >= 2**63:
+        # Rust would round it. The host's `python_json` writes this form back as a number.
+        return {"$takeback::number": dumps(value)}
+    return _clean(value.tolist(), for_notebook) if hasattr(value, "tolist") else value

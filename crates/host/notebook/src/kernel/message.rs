@@ -66,8 +66,8 @@ impl Codec {
         content: &Value,
     ) -> ZmqMessage {
         let header = header(message_type, &self.session).to_string();
-        let parts =
-            [header.into(), parent.clone(), Bytes::from_static(b"{}"), content.to_string().into()];
+        let content = crate::python_json::to_string(content);
+        let parts = [header.into(), parent.clone(), Bytes::from_static(b"{}"), content.into()];
         let signature = self.key.as_ref().map_or_else(String::new, |key| {
             let mut context = hmac::Context::with_key(key);
             parts.iter().for_each(|part| context.update(part));

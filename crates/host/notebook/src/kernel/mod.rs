@@ -11,6 +11,9 @@ pub use message::Message;
 pub(crate) use message::header;
 pub use serve::{Engine, Publisher, serve};
 
+/// Our name in `kernel_info_reply`, and our key in a kernel spec's or a request's metadata.
+pub const IMPLEMENTATION: &str = "takeback";
+
 /// The path and the source of each Python module that answers a front end from inside a sandbox.
 pub fn python_modules() -> [(String, String); 2] {
     [

@@ -79,10 +79,7 @@ impl RemoteKernel {
     /// The name and kernel spec of the notebook's kernel or, if none is running, of `wanted`.
     pub async fn spec(&self, wanted: Option<&str>) -> Result<(String, Value)> {
         let running = self.find().await?.map(|(_, name)| name);
-        let all =
-            self.server.call("list its kernels", Method::GET, "api/kernelspecs", None).await?;
-        let name = running.as_deref().or(wanted).or(all["default"].as_str()).unwrap_or_default();
-        Ok((name.into(), all["kernelspecs"][name]["spec"].clone()))
+        self.server.kernel_spec(running.as_deref().or(wanted)).await
     }
 
     /// Finds the notebook's kernel or starts `spec`, and waits until it is free.
@@ -262,7 +259,8 @@ impl RemoteKernel {
         if let Some(kernel) = self.find().await? {
             return Ok(kernel);
         }
-        let action = format!("start the kernel {}", spec.unwrap_or("for this notebook"));
+        let (spec, _) = self.server.kernel_spec(spec).await?;
+        let action = format!("start the kernel {spec}");
         let name = self.path.rsplit('/').next();
         let body =
             json!({"path": self.path, "name": name, "type": "notebook", "kernel": {"name": spec}});

@@ -63,7 +63,7 @@ impl Room {
             let (update, outcome) = link.shared.apply(changes);
             link.socket.send(Message::Sync(SyncMessage::Update(update)).encode_v1());
             match link.synchronize(SERVER_TIMEOUT).await {
-                Ok(()) => return outcome,
+                Ok(_) => return outcome,
                 Err(closed) if retried => return Err(Error::Dropped(closed.reason)),
                 Err(_) => (self.link, retried) = (None, true),
             }
@@ -78,13 +78,14 @@ impl Room {
             request.write_string("save");
             request.write_var(1_u32);
             link.socket.send(request);
-            match link.answer(SERVER_TIMEOUT).await {
-                Ok(Answer::Saved(status)) if status == "success" => return Ok(()),
+            match link.synchronize(SERVER_TIMEOUT).await {
+                Ok(Some(status)) if status == "success" => return Ok(()),
                 // Another save is under way, and may lack our last change.
-                Ok(Answer::Saved(status)) if status == "skipped" => {
+                Ok(Some(status)) if status == "skipped" => {
                     tokio::time::sleep(Duration::from_millis(100)).await
                 }
-                Ok(_) => break,
+                Ok(Some(_)) => break,
+                Ok(None) => return Err(Error::NoSaveOnRequest),
                 Err(closed) => {
                     self.link = None;
                     return Err(Error::Dropped(closed.reason));
@@ -143,7 +144,7 @@ impl Link {
         });
         let mut link = Self { shared, socket, answers };
         match link.synchronize(SERVER_TIMEOUT).await {
-            Ok(()) => Ok(link),
+            Ok(_) => Ok(link),
             Err(Closed { code: Some(4404), .. }) => Err(missing()),
             Err(Closed { code: Some(code @ (4400 | 4500 | 1003)), reason }) => {
                 let details = serde_json::from_str::<Value>(&reason).unwrap_or_default();
@@ -162,19 +163,20 @@ impl Link {
         }
     }
 
-    /// The server answers in order, so its answer also shows that it has all we sent before.
-    async fn synchronize(&mut self, limit: Duration) -> Result<(), Closed> {
+    /// The server answers in order, so its answer also shows that it has dealt with all we sent
+    /// before. Returns the status of a save among that, unless the server ignored it.
+    async fn synchronize(&mut self, limit: Duration) -> Result<Option<Value>, Closed> {
         self.socket.send(Message::Sync(SyncMessage::SyncStep1(self.shared.state())).encode_v1());
-        while !matches!(self.answer(limit).await?, Answer::Synchronized) {}
-        Ok(())
-    }
-
-    async fn answer(&mut self, limit: Duration) -> Result<Answer, Closed> {
-        match tokio::time::timeout(limit, self.answers.recv()).await {
-            Ok(Some(answer)) => Ok(answer),
-            Ok(None) => Err(self.socket.closed().await),
-            Err(_) => {
-                Err(Closed { code: None, reason: format!("no answer in {} s", limit.as_secs()) })
+        let mut saved = None;
+        loop {
+            match tokio::time::timeout(limit, self.answers.recv()).await {
+                Ok(Some(Answer::Saved(status))) => saved = Some(status),
+                Ok(Some(Answer::Synchronized)) => return Ok(saved),
+                Ok(None) => return Err(self.socket.closed().await),
+                Err(_) => {
+                    let reason = format!("no answer in {} s", limit.as_secs());
+                    return Err(Closed { code: None, reason });
+                }
             }
         }
     }

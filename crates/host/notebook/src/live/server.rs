@@ -9,6 +9,7 @@ use tokio_tungstenite::tungstenite::handshake::client::generate_key;
 use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
 
 use super::Address;
+use crate::kernel::IMPLEMENTATION;
 use crate::{Error, MAX_NOTEBOOK_BYTES, Result};
 
 /// How long the server may take over anything but running code.
@@ -63,6 +64,17 @@ impl Server {
         }
     }
 
+    /// The name and kernel spec of `wanted`. The default is takeback's kernel, if it is installed.
+    pub(super) async fn kernel_spec(&self, wanted: Option<&str>) -> Result<(String, Value)> {
+        let all = self.call("list its kernels", Method::GET, "api/kernelspecs", None).await?;
+        let (specs, default) = (&all["kernelspecs"], all["default"].as_str().unwrap_or_default());
+        let others = specs.as_object().into_iter().flatten().map(|(name, _)| name.as_str());
+        let mut names = [default, IMPLEMENTATION].into_iter().chain(others);
+        let ours = names.find(|name| specs[*name]["spec"]["metadata"][IMPLEMENTATION].is_object());
+        let name = wanted.or(ours).unwrap_or(default);
+        Ok((name.into(), specs[name]["spec"].clone()))
+    }
+
     /// Creates an empty notebook at `path`, and its folders, unless the file exists.
     pub(super) async fn create_if_missing(&self, path: &str) -> Result<()> {
         if self.exists(path).await? {
@@ -75,9 +87,8 @@ impl Server {
                 self.call(&action, Method::PUT, &route, Some(json!({"type": "directory"}))).await?;
             }
         }
-        let kernels = self.call(&action, Method::GET, "api/kernelspecs", None).await?;
-        let name = kernels["default"].as_str().unwrap_or_default();
-        let metadata = match &kernels["kernelspecs"][name]["spec"] {
+        let (name, spec) = self.kernel_spec(None).await?;
+        let metadata = match spec {
             Value::Null => json!({}),
             spec => {
                 json!({"kernelspec": {"name": name, "display_name": spec["display_name"], "language": spec["language"]}})
@@ -178,7 +189,18 @@ pub(super) fn refusal(action: &str, status: StatusCode, answer: &Value) -> Error
     Error::Refused { action: action.into(), reason }
 }
 
-fn unreachable(address: &Address, error: &(dyn std::error::Error + 'static)) -> Error {
-    let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
-    Error::Unreachable { url: address.base.to_string(), cause: root.to_string() }
+fn unreachable(address: &Address, mut error: &(dyn std::error::Error + 'static)) -> Error {
+    // An I/O error's `source` skips the error that it wraps.
+    while let Some(inner) = match error.downcast_ref::<std::io::Error>() {
+        Some(error) => error.get_ref().map(|inner| inner as &dyn std::error::Error),
+        None => error.source(),
+    } {
+        error = inner;
+    }
+    let (url, cause) = (address.base.to_string(), error.to_string());
+    if !matches!(error.downcast_ref(), Some(rustls::Error::InvalidCertificate(_))) {
+        return Error::Unreachable { url, cause };
+    }
+    let kind = if address.base.domain().is_some() { "DNS" } else { "IP" };
+    Error::Certificate { url, cause, name: format!("{kind}:{}", address.host()) }
 }

@@ -12,7 +12,7 @@ use yrs::{
 };
 
 use crate::cell::with_slide_type;
-use crate::{Cell, Change, Error, Info, Outline, Result};
+use crate::{Cell, Change, Error, Info, Outline, Result, python_json};
 
 pub(crate) struct Shared {
     document: Doc,
@@ -97,13 +97,17 @@ impl Shared {
     }
 
     fn change(&self, transaction: &mut TransactionMut, change: &Change) -> Result<()> {
+        change.check(|id| {
+            let (index, cell) = self.find(transaction, id).ok()?;
+            Some((index as usize, field(transaction, &cell, "source").as_str()?.to_owned()))
+        })?;
         match change {
             Change::Insert { index, cell } => {
                 if self.find(transaction, &cell.id).is_err() {
                     self.insert(transaction, *index, new_cell(cell));
                 }
             }
-            Change::Remove { id } => {
+            Change::Remove { id, .. } => {
                 if let Ok((index, _)) = self.find(transaction, id) {
                     self.cells.remove(transaction, index);
                 }
@@ -117,7 +121,7 @@ impl Shared {
                     self.insert(transaction, *index, copy);
                 }
             }
-            Change::Source { id, source } => {
+            Change::Source { id, source, .. } => {
                 let (_, cell) = self.find(transaction, id)?;
                 match child(transaction, &cell, "source") {
                     Some(text) => edit_text(transaction, &text, source),
@@ -282,16 +286,36 @@ fn set(transaction: &mut TransactionMut, map: &MapRef, key: &str, value: &Value)
 }
 
 fn to_any(value: &Value) -> Any {
+    convert(value, false)
+}
+
+/// Every number must be a float, since the browser's JSON cannot hold a BigInt. An integer that
+/// would be rounded stays whole as text where a person reads it, and a number where a chart does.
+fn convert(value: &Value, is_shown_as_data: bool) -> Any {
+    let number = |digits: &str| match digits.parse::<f64>() {
+        Ok(float) if float.is_finite() && !is_shown_as_data => Any::Number(float.into()),
+        _ => digits.into(),
+    };
     match value {
         Value::Null => Any::Null,
         Value::Bool(flag) => Any::Bool(*flag),
-        // A 64-bit integer would reach the browser as a BigInt, which its JSON cannot hold.
-        Value::Number(number) => Any::Number(Number::try_i64(number.as_f64().unwrap_or_default())),
+        Value::Number(exact) => match Number::try_i64(exact.as_f64().unwrap_or_default()) {
+            Number::Float(_) if !exact.is_f64() => number(&exact.to_string()),
+            safe => Any::Number(safe),
+        },
         Value::String(text) => text.as_str().into(),
-        Value::Array(items) => Any::Array(items.iter().map(to_any).collect()),
-        Value::Object(fields) => Any::Map(Arc::new(
-            fields.iter().map(|(key, value)| (key.clone(), to_any(value))).collect(),
-        )),
+        Value::Array(items) => {
+            Any::Array(items.iter().map(|item| convert(item, is_shown_as_data)).collect())
+        }
+        Value::Object(fields) => match python_json::verbatim_number(fields) {
+            Some(digits) => number(digits),
+            None => {
+                let fields = fields.iter().map(|(key, value)| {
+                    (key.clone(), convert(value, is_shown_as_data || key == "application/json"))
+                });
+                Any::Map(Arc::new(fields.collect()))
+            }
+        },
     }
 }
 
@@ -332,7 +356,8 @@ mod tests {
     fn edits_made_at_once_to_one_cell_are_both_kept() {
         let (agent, person, id) = two_sides("😀 = 1\nb = 2");
         let edit = |side, source: &str| {
-            sent(side, Change::Source { id: id.clone(), source: source.into() })
+            let expected = "😀 = 1\nb = 2".into();
+            sent(side, Change::Source { id: id.clone(), expected, source: source.into() })
         };
         let (from_agent, from_person) =
             (edit(&agent, "😁é = 1\nb = 2"), edit(&person, "😀 = 1\nb = 2  # typed"));

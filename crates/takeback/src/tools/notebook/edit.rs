@@ -4,7 +4,7 @@ use anyhow::anyhow;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
-use takeback_notebook::{Change, Error, SlideType};
+use takeback_notebook::{Change, Error, Intent, Outline, SlideType};
 
 use super::answer::Answer;
 use super::look::{Index, describe};
@@ -54,24 +54,23 @@ pub(super) async fn delete_cell(
     mut call: NotebookCall,
     Index { index }: Index,
 ) -> anyhow::Result<Answer> {
-    let document = call.document().await?;
-    let cell = document.cell(index).await?;
-    document.apply(&[Change::Remove { id: cell.id().into() }]).await?;
-    Ok(Answer::success(
-        json!({"cell_id": cell.id(), "index": index, "cell_count": document.cell_count().await?}),
-    ))
+    let open = call.notebook().await?;
+    let Outline { id, source, .. } = open.cell(index, Intent::DiscardSource).await?;
+    open.change(index, Change::Remove { id: id.clone(), expected: source }).await?;
+    let count = open.document.cell_count().await?;
+    Ok(Answer::success(json!({"cell_id": id, "index": index, "cell_count": count})))
 }
 
 pub(super) async fn move_cell(
     mut call: NotebookCall,
     Move { index, position }: Move,
 ) -> anyhow::Result<Answer> {
-    let document = call.document().await?;
-    let cell = document.cell(index).await?;
-    let count = document.cell_count().await?;
+    let open = call.notebook().await?;
+    let id = open.cell(index, Intent::KeepSource).await?.id;
+    let count = open.document.cell_count().await?;
     let position = place(position, count)?.min(count.saturating_sub(1));
-    document.apply(&[Change::Move { id: cell.id().into(), index: position }]).await?;
-    Ok(Answer::success(json!({"cell_id": cell.id(), "index": index, "position": position})))
+    open.change(index, Change::Move { id: id.clone(), index: position }).await?;
+    Ok(Answer::success(json!({"cell_id": id, "index": index, "position": position})))
 }
 
 pub(super) async fn set_slideshow_type(
@@ -79,18 +78,19 @@ pub(super) async fn set_slideshow_type(
     Slide { index, slideshow_type }: Slide,
 ) -> anyhow::Result<Answer> {
     let slide_type = slide_type(slideshow_type.as_deref())?;
-    let document = call.document().await?;
-    let cell = document.cell(index).await?;
-    document.apply(&[Change::Slide { id: cell.id().into(), slide_type }]).await?;
-    Ok(Answer::success(json!({"cell_id": cell.id(), "index": index, "slideshow_type": slide_type})))
+    let open = call.notebook().await?;
+    let id = open.cell(index, Intent::KeepSource).await?.id;
+    open.change(index, Change::Slide { id: id.clone(), slide_type }).await?;
+    Ok(Answer::success(json!({"cell_id": id, "index": index, "slideshow_type": slide_type})))
 }
 
-/// The index that a `position` argument means among `count` cells.
+/// The index that a `position` argument means among `count` cells. The end is `usize::MAX`, which
+/// is still the end if someone else appends meanwhile.
 pub(super) fn place(position: i64, count: usize) -> Result<usize, Error> {
     match usize::try_from(position) {
         Ok(index) if index <= count => Ok(index),
-        // 1 is the default, so it must work in an empty notebook too.
-        _ if matches!(position, -1 | 1) => Ok(count),
+        // Clients of jupyter-notebook-mcp send 1 for an empty notebook too.
+        _ if matches!(position, -1 | 1) => Ok(usize::MAX),
         _ => Err(Error::Position { position, last: count }),
     }
 }

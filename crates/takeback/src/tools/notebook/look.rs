@@ -5,6 +5,7 @@ use base64::prelude::BASE64_STANDARD;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use takeback_notebook::KnownCells;
 use takeback_wire::Image;
 
 use super::answer::{Answer, OUTPUT_CHARACTERS, output_of, shorten};
@@ -52,7 +53,10 @@ pub(super) async fn get_cells_info(
     mut call: NotebookCall,
     _: NoArguments,
 ) -> anyhow::Result<Answer> {
-    let cells = call.document().await?.outline().await?.into_iter().enumerate().map(|(position, cell)| {
+    let open = call.notebook().await?;
+    let cells = open.document.outline().await?;
+    open.known = KnownCells::new(&cells);
+    let cells = cells.into_iter().enumerate().map(|(position, cell)| {
         json!({"id": cell.id, "position": position, "content": cell.source, "type": cell.cell_type, "prompt_number": cell.execution_count})
     });
     Ok(Answer::success(json!({"cells": cells.collect::<Value>()})))

@@ -8,12 +8,14 @@ mod open;
 mod run;
 mod runner;
 mod sandbox_file;
+mod sandbox_tools;
 
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 
 use self::answer::Answer;
 use self::open::NotebookCall;
+pub(crate) use self::sandbox_tools::beside_live_notebook;
 use super::Effect::{self, Adds, Changes, Reads, RunsCode};
 pub(crate) use super::notebook_flags::Flags;
 use super::{Call, Tool, Toolbox};
@@ -25,7 +27,7 @@ pub(crate) fn add_to(toolbox: &mut Toolbox, flags: &Flags) -> anyhow::Result<()>
         tool(
             "insert_and_execute_cell",
             RunsCode,
-            "Add a cell to the notebook, and run it if it is code. A cell that fails stays, with its error. \
+            "Add a cell, by default at the end, and run it if it is code. A cell that fails stays, with its error. \
              The notebook is saved after each change.",
             run::insert_and_execute_cell,
         ),

@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use takeback_notebook::{Cell, CellType, Change, Error, Event, Outline, Recorder};
+use takeback_notebook::{Cell, CellType, Change, Error, Event, Intent, Outline, Recorder};
 
 use super::answer::{Answer, OUTPUT_CHARACTERS, output_of, shorten};
 use super::edit::{place, slide_type};
@@ -20,8 +20,8 @@ use crate::tools::core::execute::OnError;
 pub(super) struct Insert {
     #[serde(default)]
     cell_type: Kind,
-    /// The new cell's index, from 0. Use -1 to append.
-    #[serde(default = "second")]
+    /// The new cell's index, from 0. -1 appends.
+    #[serde(default = "end")]
     position: i64,
     #[serde(default)]
     content: String,
@@ -89,29 +89,25 @@ pub(super) async fn insert_and_execute_cell(
     let mut cell = Cell::new(cell_type, &content);
     cell.set_slide_type(slide_type(slideshow_type.as_deref())?);
     let mut work = Work::new(&mut call, timeout, on_error).await?;
-    let count = work.open.document.cell_count().await?;
-    let index = place(position, count)?;
-    // Calls that leave the position out build a notebook in reverse.
-    if position == second() && index < count {
-        work.notes.push("This is now the second cell, not the last. position=-1 appends.".into());
-    }
-    let change = Change::Insert { index, cell: cell.clone() };
-    Ok(work
-        .change_and_run(Some(change), index, &cell, &content)
-        .await?
-        .with(json!({"position": index})))
+    let index = place(position, work.open.document.cell_count().await?)?;
+    let outline = cell.outline();
+    work.prepare_for(&outline).await?;
+    let change = Change::Insert { index, cell };
+    work.open.document.apply(std::slice::from_ref(&change)).await?;
+    let above = work.cells_above(&outline).await?;
+    work.open.known.record(&change, above.len());
+    Ok(work.run_one(&above, &outline).await.with(json!({"position": above.len()})))
 }
 
 pub(super) async fn run_cell(
     mut call: NotebookCall,
     Run { index, timeout, on_error }: Run,
 ) -> anyhow::Result<Answer> {
-    let work = Work::new(&mut call, timeout, on_error).await?;
-    let cell = work.open.document.cell(index).await?;
-    Ok(work
-        .change_and_run(None, index as usize, &cell, cell.source())
-        .await?
-        .with(json!({"index": index})))
+    let mut work = Work::new(&mut call, timeout, on_error).await?;
+    let cell = work.open.cell(index, Intent::KeepSource).await?;
+    work.prepare_for(&cell).await?;
+    let above = work.cells_above(&cell).await?;
+    Ok(work.run_one(&above, &cell).await.with(json!({"index": index})))
 }
 
 pub(super) async fn edit_cell_content(
@@ -120,13 +116,18 @@ pub(super) async fn edit_cell_content(
 ) -> anyhow::Result<Answer> {
     let Edit { index, content, execute, timeout, on_error } = arguments;
     check_size(&content)?;
-    let work = Work::new(&mut call, timeout, on_error).await?;
-    let cell = work.open.document.cell(index).await?;
-    let change = Change::Source { id: cell.id().into(), source: content.clone() };
+    let mut work = Work::new(&mut call, timeout, on_error).await?;
+    let mut cell = work.open.cell(index, Intent::DiscardSource).await?;
+    if execute {
+        work.prepare_for(&cell).await?;
+    }
+    let expected = std::mem::replace(&mut cell.source, content.clone());
+    let change = Change::Source { id: cell.id.clone(), expected, source: content };
+    work.open.change(index, change).await?;
     let answer = if execute {
-        work.change_and_run(Some(change), index as usize, &cell, &content).await?
+        let above = work.cells_above(&cell).await?;
+        work.run_one(&above, &cell).await
     } else {
-        work.open.document.apply(&[change]).await?;
         not_run(&cell)
     };
     Ok(answer.with(json!({"index": index})))
@@ -142,13 +143,12 @@ pub(super) async fn run_all_cells(
     let wanted = usize::try_from(from_index).ok().filter(|&index| index < cells.len().max(1));
     let wanted = wanted.ok_or(Error::Index { index: from_index, count: cells.len() })?;
     work.prepare().await?;
+    work.open.known.forget_stale_indexes(&cells);
     let keys = checkpoints::keys(&cells);
     let start = work.rewind(&keys[..=wanted]).await?;
 
     let (mut reports, mut failure) = (Vec::new(), None);
-    for (index, cell) in
-        cells.iter().enumerate().skip(start).filter(|(_, cell)| cell.cell_type == "code")
-    {
+    for (index, cell) in cells.iter().enumerate().skip(start).filter(|(_, cell)| cell.is_code()) {
         (work.context.call.report)(&format!("Running cell {index}"));
         let step = CellKeys { before: keys[index].clone(), after: keys[index + 1].clone() };
         let (ran, error) = work.run(&cell.id, &cell.source, step).await;
@@ -193,29 +193,27 @@ impl<'a> Work<'a> {
         Ok(Self { open: call.notebook().await?, context, notes: Vec::new() })
     }
 
-    /// Nothing is changed unless there is a kernel that is ready to run the cell.
-    async fn change_and_run(
-        mut self,
-        change: Option<Change>,
-        index: usize,
-        cell: &Cell,
-        code: &str,
-    ) -> anyhow::Result<Answer> {
-        if cell.is_code() {
-            self.prepare().await?;
-        }
-        if let Some(change) = change {
-            self.open.document.apply(&[change]).await?;
-        }
+    /// Comes before any change, so that nothing is changed unless a kernel is ready for the cell.
+    async fn prepare_for(&mut self, cell: &Outline) -> anyhow::Result<()> {
+        if cell.is_code() { self.prepare().await } else { Ok(()) }
+    }
+
+    async fn cells_above(&mut self, cell: &Outline) -> Result<Vec<Outline>, Error> {
+        let mut cells = self.open.document.outline().await?;
+        let index = cells.iter().position(|other| other.id == cell.id);
+        cells.truncate(index.ok_or_else(|| Error::CellGone(cell.id.clone()))?);
+        Ok(cells)
+    }
+
+    async fn run_one(mut self, above: &[Outline], cell: &Outline) -> Answer {
         if !cell.is_code() {
-            return Ok(not_run(cell).with_notes(self.notes));
+            return not_run(cell);
         }
-        let above = self.open.document.outline().await?;
-        let step = CellKeys::below(&above[..index.min(above.len())], code);
-        let (ran, error) = self.run(cell.id(), code, step).await;
+        let keys = CellKeys::below(above, &cell.source);
+        let (ran, error) = self.run(&cell.id, &cell.source, keys).await;
         let answer =
             error.map_or_else(|| Answer::success(Value::Null), |error| Answer::error(&error));
-        Ok(answer.with(output_of(&ran, OUTPUT_CHARACTERS)).with_notes(self.notes))
+        answer.with(output_of(&ran, OUTPUT_CHARACTERS)).with_notes(self.notes)
     }
 
     async fn prepare(&mut self) -> anyhow::Result<()> {
@@ -245,7 +243,7 @@ impl<'a> Work<'a> {
 
     /// Returns a cell with the outputs, and what went wrong, if anything did.
     async fn run(&mut self, id: &str, code: &str, step: CellKeys) -> (Cell, Option<String>) {
-        let OpenNotebook { document, runner, displays } = &mut *self.open;
+        let OpenNotebook { document, runner, displays, .. } = &mut *self.open;
         let recorder = Mutex::new(Recorder::new(id, std::mem::take(displays)));
         let record = |event| takeback_shared::lock(&recorder).record(event);
         let mut failure = None;
@@ -269,22 +267,22 @@ impl<'a> Work<'a> {
     }
 }
 
-fn not_run(cell: &Cell) -> Answer {
+fn not_run(cell: &Outline) -> Answer {
     Answer::success(
-        json!({"cell_id": cell.id(), "output_text": "", "is_truncated": false, "has_images": false}),
+        json!({"cell_id": cell.id, "output_text": "", "is_truncated": false, "has_images": false}),
     )
 }
 
 fn stopped_at(index: usize, cells: &[Outline], error: &str) -> Answer {
-    let rest = match cells[index + 1..].iter().any(|cell| cell.cell_type == "code") {
+    let rest = match cells[index + 1..].iter().any(Outline::is_code) {
         true => "\nThe cells below it were not run, and keep their old outputs.",
         false => "",
     };
     Answer::error(&format!("Stopped at cell {index}. {error}{rest}")).with(json!({"index": index}))
 }
 
-fn second() -> i64 {
-    1
+fn end() -> i64 {
+    -1
 }
 
 fn yes() -> bool {

@@ -10,6 +10,7 @@ use takeback_policy::Outcome;
 use takeback_wire::{Cell, OnError};
 use tokio_util::sync::CancellationToken;
 
+use super::sandbox_tools::{Python, note_cell};
 use crate::jupyter::checkpoints::{self, CellKeys, Rewound};
 use crate::jupyter::{self, Extras, IMPLEMENTATION, REWIND_REQUEST, cells};
 use crate::magic::Magic;
@@ -183,6 +184,7 @@ impl Remote {
             self.ready(context, notes).await?;
         }
         self.is_ready = false;
+        note_cell(&context.call.session, Python::Notebook);
         let extras = Extras { rollback: context.on_error == OnError::Rollback, step: Some(step) };
         let metadata = if self.is_takeback { json!({IMPLEMENTATION: extras}) } else { json!({}) };
         let mut raised = None;
