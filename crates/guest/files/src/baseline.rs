@@ -6,7 +6,8 @@ use rustix::fs::OFlags;
 
 use crate::report::Gap;
 use crate::root::Root;
-use crate::state::{Inode, Name, Stamp};
+use crate::stamp::{Inode, Stamp};
+use crate::state::Name;
 use crate::store::{Content, Store};
 use crate::tracker::Tracker;
 

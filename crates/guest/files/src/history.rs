@@ -1,4 +1,4 @@
-//! The crate's front door.
+//! The history of one folder, as its callers see it.
 
 use std::collections::HashSet;
 use std::mem;
@@ -7,44 +7,22 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread;
 use std::time::Duration;
 
+use takeback_shared::lock;
+
 use crate::baseline::{self, Job};
+use crate::options::Options;
 use crate::plan::{Plan, difference};
 use crate::point::{Point, Registry};
 use crate::report::{Coverage, Difference, Gap, Restored, Unavailable};
 use crate::root::Root;
 use crate::state::Version;
 use crate::timeline::{Author, Delta};
-use crate::tracker::{Claim, MAX_PATHS, Tracker};
+use crate::tracker::{Attribution, MAX_PATHS, Tracker};
 use crate::{Branch, journal, restore};
-
-pub struct Options {
-    /// The most bytes of file contents to keep.
-    pub budget: u64,
-    /// How long the first cell waits for the first scan and copy, which then go on beside it.
-    pub patience: Duration,
-    /// The most inotify watches to use. Folders beyond that are listed after every cell.
-    pub watches: usize,
-    /// Lists the processes that may have files open or mapped.
-    pub processes: Box<dyn Fn() -> Vec<i32> + Send>,
-}
 
 /// The history of one folder. Calls may block while files are copied, unless [`Self::is_quiet`].
 #[derive(Clone)]
 pub struct History(Arc<Shared>);
-
-impl Options {
-    /// Takes at most half of the user's inotify watches.
-    pub fn new(budget: u64, processes: impl Fn() -> Vec<i32> + Send + 'static) -> Self {
-        let allowed = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches");
-        let allowed = allowed.ok().and_then(|text| text.trim().parse::<usize>().ok());
-        Self {
-            budget,
-            patience: Duration::from_secs(2),
-            watches: allowed.map_or(usize::MAX, |allowed| allowed / 2),
-            processes: Box::new(processes),
-        }
-    }
-}
 
 impl History {
     /// Reverses any restore that was interrupted, then scans `folder` on a thread of its own.
@@ -53,7 +31,7 @@ impl History {
         let history = Self(Arc::new(Shared {
             inner: Mutex::new(Inner {
                 tracker: Err(Unavailable::StillScanning),
-                patience: Some(options.patience),
+                first_scan_wait: Some(options.first_scan_wait),
                 running: Vec::new(),
                 exempt: HashSet::new(),
                 has_missed_cells: false,
@@ -73,7 +51,8 @@ impl History {
         });
         if let Err(error) = started {
             let mut inner = history.lock();
-            (inner.tracker, inner.patience) = (Err(Unavailable::Failed(error.to_string())), None);
+            (inner.tracker, inner.first_scan_wait) =
+                (Err(Unavailable::Failed(error.to_string())), None);
         }
         history
     }
@@ -81,7 +60,8 @@ impl History {
     /// Whether `begin` or `end` would return within microseconds if called now.
     pub fn is_quiet(&self) -> bool {
         self.0.inner.try_lock().is_ok_and(|mut inner| {
-            inner.patience.is_none() && inner.tracker.as_mut().map_or(true, Tracker::is_quiet)
+            inner.first_scan_wait.is_none()
+                && inner.tracker.as_mut().map_or(true, Tracker::is_quiet)
         })
     }
 
@@ -126,7 +106,7 @@ impl History {
         inner.sync(&self.0.registry, None);
         let outcome = write();
         let paths = [(path.into(), None)].into();
-        inner.sync(&self.0.registry, Some(Claim { author: Author::Outside, paths }));
+        inner.sync(&self.0.registry, Some(Attribution { author: Author::Outside, paths }));
         outcome
     }
 
@@ -160,7 +140,7 @@ impl History {
     pub fn restore(&self, branch: Branch, point: &Point) -> Result<Restored, Unavailable> {
         let mut inner = self.lock();
         inner.sync(&self.0.registry, None);
-        inner.tracker.as_mut().map_err(|cause| cause.clone())?.resolve_doubts();
+        inner.tracker.as_mut().map_err(|cause| cause.clone())?.check_blind_spots();
         let deltas = inner.deltas(branch, point)?;
         let tracker = inner.tracker.as_mut().map_err(|cause| cause.clone())?;
         let still_exists = |version: &Version| {
@@ -180,7 +160,7 @@ impl History {
         let outcome = restore::apply(tracker, &moves, &point.0.pins);
         let expected = |delta: Delta| delta.then.file().map(|file| file.content.clone());
         let paths = moves.into_iter().map(|(name, delta)| (name, expected(delta))).collect();
-        inner.sync(&self.0.registry, Some(Claim { author: Author::Branch(branch), paths }));
+        inner.sync(&self.0.registry, Some(Attribution { author: Author::Branch(branch), paths }));
         restored.set_aside = outcome.map_err(|error| Unavailable::Failed(error.to_string()))?;
         Ok(restored)
     }
@@ -202,20 +182,18 @@ impl History {
     /// Gives the first copy its one chance to finish.
     fn ready(&self) -> MutexGuard<'_, Inner> {
         let inner = self.lock();
-        let Some(patience) = inner.patience else { return inner };
-        let waited = self.0.copied.wait_timeout_while(inner, patience, |at| at.patience.is_some());
+        let Some(first_scan_wait) = inner.first_scan_wait else { return inner };
+        let waited = self
+            .0
+            .copied
+            .wait_timeout_while(inner, first_scan_wait, |at| at.first_scan_wait.is_some());
         let (mut inner, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        inner.patience = None;
+        inner.first_scan_wait = None;
         if matches!(inner.tracker, Err(Unavailable::StillScanning)) {
             inner.unreported.off = Some(Unavailable::StillScanning);
         }
         inner
     }
-}
-
-/// A panic in one call must not take every later cell with it.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 struct Shared {
@@ -227,7 +205,7 @@ struct Shared {
 struct Inner {
     tracker: Result<Tracker, Unavailable>,
     /// `None` once the first copy is done, or has been waited for.
-    patience: Option<Duration>,
+    first_scan_wait: Option<Duration>,
     running: Vec<Branch>,
     exempt: HashSet<PathBuf>,
     has_missed_cells: bool,
@@ -235,12 +213,12 @@ struct Inner {
 }
 
 impl Inner {
-    fn sync(&mut self, registry: &Mutex<Registry>, claim: Option<Claim>) {
-        self.look(registry, claim);
+    fn sync(&mut self, registry: &Mutex<Registry>, attribution: Option<Attribution>) {
+        self.look(registry, attribution);
         self.ignore_own_opens();
     }
 
-    fn look(&mut self, registry: &Mutex<Registry>, claim: Option<Claim>) {
+    fn look(&mut self, registry: &Mutex<Registry>, attribution: Option<Attribution>) {
         let Ok(tracker) = &mut self.tracker else { return };
         let mut registry = lock(registry);
         for released in mem::take(&mut registry.released) {
@@ -252,7 +230,7 @@ impl Inner {
             [branch] => Author::Branch(branch),
             _ => Author::Overlap,
         };
-        tracker.sync(author, claim);
+        tracker.sync(author, attribution);
         if tracker.timeline.len() > MAX_PATHS {
             let cause = format!("the workspace holds more than {MAX_PATHS} files and folders");
             self.tracker = Err(Unavailable::Failed(cause.clone()));
@@ -267,7 +245,7 @@ impl Inner {
             && self.running.is_empty()
         {
             tracker.watcher.drain();
-            tracker.watcher.news.opened = false;
+            tracker.watcher.events.opened = false;
         }
     }
 
@@ -312,12 +290,12 @@ fn scan_and_copy(shared: &Weak<Shared>, root: Root, options: Options) -> Option<
                 && store.is_disk_full()
                 && let Ok(tracker) = &mut lock(&shared.upgrade()?.inner).tracker
             {
-                tracker.starved.insert(job.stamp.inode);
+                tracker.awaiting_space.insert(job.stamp.inode);
             }
         }
     }
     let shared = shared.upgrade()?;
-    lock(&shared.inner).patience = None;
+    lock(&shared.inner).first_scan_wait = None;
     shared.copied.notify_all();
     Some(())
 }

@@ -10,7 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use crate::root::Root;
-use crate::state::{Inode, Stamp};
+use crate::stamp::{Inode, Stamp};
 
 /// May include files outside `root`.
 pub(crate) fn held_for_writing(root: &Root, processes: &[i32]) -> HashSet<Inode> {

@@ -12,11 +12,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::root::{Root, at};
 use crate::rules::OWN_FOLDER;
-use crate::scratch::{self, Scratch};
-use crate::state::Time;
+use crate::scratch::{self, JOURNAL, Scratch};
+use crate::stamp::Time;
 
 const FORMAT: u32 = 1;
-const FILE_NAME: &str = "journal.json";
 
 /// What stood at each path before the restore. A folder comes before what it holds.
 #[derive(Serialize, Deserialize)]
@@ -54,7 +53,7 @@ pub(crate) struct SetAside<'a> {
 pub(crate) fn recover(root: &Root) -> Vec<String> {
     let mut notes = Vec::new();
     for (folder, _lock) in Scratch::abandoned(root) {
-        if is_pending(root, &folder) {
+        if scratch::has_journal(root, &folder) {
             // Someone may have worked on the half-restored files since.
             let mut aside = SetAside::new(root);
             let outcome = Journal::read(root, &folder)
@@ -80,10 +79,6 @@ pub(crate) fn recover(root: &Root) -> Vec<String> {
     notes
 }
 
-pub(crate) fn is_pending(root: &Root, scratch: &Path) -> bool {
-    root.stamp(&scratch.join(FILE_NAME)).is_ok()
-}
-
 impl Journal {
     pub(crate) fn new() -> Self {
         Self { format: FORMAT, entries: Vec::new() }
@@ -98,11 +93,11 @@ impl Journal {
         let draft = scratch.join("journal.draft");
         let mut file = root.open(&draft, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?;
         file.write_all(&serde_json::to_vec(self)?)?;
-        root.rename(&draft, &scratch.join(FILE_NAME))
+        root.rename(&draft, &scratch.join(JOURNAL))
     }
 
     pub(crate) fn discard(root: &Root, scratch: &Path) -> io::Result<()> {
-        root.remove(&scratch.join(FILE_NAME))
+        root.remove(&scratch.join(JOURNAL))
     }
 
     /// Can itself be interrupted and run again.
@@ -133,9 +128,7 @@ impl Journal {
             format: u32,
         }
         let mut text = Vec::new();
-        root.open(&scratch.join(FILE_NAME), OFlags::RDONLY)?
-            .take(1 << 30)
-            .read_to_end(&mut text)?;
+        root.open(&scratch.join(JOURNAL), OFlags::RDONLY)?.take(1 << 30).read_to_end(&mut text)?;
         if serde_json::from_slice::<Header>(&text)?.format != FORMAT {
             return Err(io::Error::other("its journal was written by a later release"));
         }

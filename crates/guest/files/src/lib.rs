@@ -14,6 +14,7 @@ mod baseline;
 mod history;
 mod holders;
 mod journal;
+mod options;
 mod plan;
 mod point;
 mod report;
@@ -21,13 +22,15 @@ mod restore;
 mod root;
 mod rules;
 mod scratch;
+mod stamp;
 mod state;
 mod store;
 mod timeline;
 mod tracker;
 mod watch;
 
-pub use history::{History, Options};
+pub use history::History;
+pub use options::Options;
 pub use point::Point;
 pub use report::{Change, Coverage, Difference, Gap, Obstacle, Restored, Unavailable};
 

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use crate::history::lock;
+use takeback_shared::lock;
+
 use crate::scratch::Pin;
 use crate::timeline::Tick;
 

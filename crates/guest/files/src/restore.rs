@@ -12,7 +12,8 @@ use crate::journal::{Journal, Prior, SetAside};
 use crate::root::{Root, at};
 use crate::rules::is_cache;
 use crate::scratch::Pin;
-use crate::state::{Inode, Name, State, Version};
+use crate::stamp::Inode;
+use crate::state::{Name, State, Version};
 use crate::timeline::Delta;
 use crate::tracker::{Node, Tracker};
 

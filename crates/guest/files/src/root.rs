@@ -10,7 +10,7 @@ use std::path::{Component, Path, PathBuf};
 use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, Timespec, Timestamps};
 use rustix::io::Errno;
 
-use crate::state::{Stamp, Time};
+use crate::stamp::{Stamp, Time};
 
 #[derive(Debug)]
 pub(crate) struct Root {

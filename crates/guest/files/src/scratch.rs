@@ -11,7 +11,10 @@ use rustix::fs::{self, OFlags};
 
 use crate::root::Root;
 use crate::rules::OWN_FOLDER;
-use crate::state::{Inode, Stamp};
+use crate::stamp::{Inode, Stamp};
+
+/// A scratch folder that holds this file has a restore under way, or interrupted.
+pub(crate) const JOURNAL: &str = "journal.json";
 
 pub(crate) struct Scratch {
     root: Arc<Root>,
@@ -39,11 +42,11 @@ impl Scratch {
     /// The folders that processes left behind when they died, each with its lock.
     pub(crate) fn abandoned(root: &Root) -> Vec<(PathBuf, File)> {
         let names = root.list(&home()).unwrap_or_default();
-        let claim = |path: PathBuf| {
+        let take_lock = |path: PathBuf| {
             let folder = root.open(&path, OFlags::DIRECTORY).ok()?;
             folder.try_lock().is_ok().then_some((path, folder))
         };
-        names.iter().filter_map(|name| claim(home().join(name))).collect()
+        names.iter().filter_map(|name| take_lock(home().join(name))).collect()
     }
 
     /// Makes the folder on first use, and again if a cell has removed it.
@@ -77,7 +80,7 @@ impl Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        if self.lock.is_some() && !crate::journal::is_pending(&self.root, &self.path) {
+        if self.lock.is_some() && !has_journal(&self.root, &self.path) {
             clear(&self.root, &self.path);
         }
     }
@@ -93,6 +96,10 @@ impl Drop for Pin {
     fn drop(&mut self) {
         let _ = self.root.remove(&self.path);
     }
+}
+
+pub(crate) fn has_journal(root: &Root, folder: &Path) -> bool {
+    root.stamp(&folder.join(JOURNAL)).is_ok()
 }
 
 /// Removes a scratch folder, and its parents if that leaves nothing in them.

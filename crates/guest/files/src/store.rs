@@ -12,8 +12,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use rustix::fs::{self, FallocateFlags, Mode, OFlags};
+use takeback_shared::lock;
 
-use crate::history::lock;
 use crate::report::Gap;
 use crate::root::Root;
 

@@ -12,21 +12,22 @@ use std::sync::Arc;
 
 use self::budget::Eviction;
 use self::clock::FileSystem;
-use self::visit::Reach;
-use crate::history::Options;
+use self::visit::Depth;
 use crate::holders::held_for_writing;
+use crate::options::Options;
 use crate::report::Gap;
 use crate::root::Root;
 use crate::scratch::{Pin, Scratch};
-use crate::state::{Inode, Name, Stamp, Time, Version};
+use crate::stamp::{Inode, Stamp, Time};
+use crate::state::{Name, Version};
 use crate::store::{Content, Store};
 use crate::timeline::{Author, Tick, Timeline};
-use crate::watch::{Hint, News, Watcher};
+use crate::watch::{Events, Hint, Watcher};
 
 /// Past this many paths the history is given up, since it would take too much memory.
 pub(crate) const MAX_PATHS: usize = 1_000_000;
 
-const MAX_DOUBTS: usize = 4096;
+const MAX_BLIND_SPOTS: usize = 4096;
 
 pub(crate) struct Tracker {
     pub(crate) root: Arc<Root>,
@@ -40,12 +41,12 @@ pub(crate) struct Tracker {
     /// Files that cells wrote and that could not be copied, until that is reported.
     pub(crate) gaps: HashMap<PathBuf, Gap>,
     /// Files to copy once the disk has room.
-    pub(crate) starved: HashSet<Inode>,
+    pub(crate) awaiting_space: HashSet<Inode>,
     /// Set whenever the tracker itself opens a file.
     pub(crate) has_read: bool,
     /// Files that a process has open or mapped for writing, each with its pin.
     held: HashMap<Inode, Option<Arc<Pin>>>,
-    doubts: Vec<Doubt>,
+    blind_spots: Vec<BlindSpot>,
     file_system: FileSystem,
     processes: Box<dyn Fn() -> Vec<i32> + Send>,
 }
@@ -61,7 +62,7 @@ pub(crate) struct Node {
 }
 
 /// Paths whose author is known, whoever is running a cell.
-pub(crate) struct Claim {
+pub(crate) struct Attribution {
     pub(crate) author: Author,
     /// With the contents that each probably has, which then need no second copy.
     pub(crate) paths: HashMap<Name, Option<Content>>,
@@ -81,68 +82,68 @@ impl Tracker {
             nodes: HashMap::new(),
             tick: 0,
             gaps: HashMap::new(),
-            starved: HashSet::new(),
+            awaiting_space: HashSet::new(),
             has_read: false,
             held: HashMap::new(),
-            doubts: Vec::new(),
+            blind_spots: Vec::new(),
             file_system,
             processes: options.processes,
         };
         let mut pass = Pass { is_first: true, ..Pass::new(0, Author::Outside) };
-        tracker.visit(&mut pass, &top(), Reach::Everything);
+        tracker.visit(&mut pass, &top(), Depth::Everything);
         tracker
     }
 
     /// Whether `sync` would be over in a moment.
     pub(crate) fn is_quiet(&mut self) -> bool {
         self.watcher.drain();
-        let news = &self.watcher.news;
-        news.paths.is_empty()
-            && news.files.is_empty()
-            && !(news.opened || news.overflowed)
+        let events = &self.watcher.events;
+        events.paths.is_empty()
+            && events.files.is_empty()
+            && !(events.opened || events.overflowed)
             && self.watcher.polled.is_empty()
             && self.held.is_empty()
-            && self.starved.is_empty()
+            && self.awaiting_space.is_empty()
     }
 
     /// Records what has changed since the last call as the work of `author`.
-    pub(crate) fn sync(&mut self, author: Author, claim: Option<Claim>) {
-        if claim.is_none() && self.is_quiet() {
+    pub(crate) fn sync(&mut self, author: Author, attribution: Option<Attribution>) {
+        if attribution.is_none() && self.is_quiet() {
             return;
         }
-        let mut news = self.watcher.take();
-        let mut pass = Pass { claim, ..Pass::new(self.tick + 1, author) };
-        for name in pass.claim.iter().flat_map(|claim| claim.paths.keys()) {
-            news.paths.entry(name.clone()).or_default();
+        let mut events = self.watcher.take();
+        let mut pass = Pass { attribution, ..Pass::new(self.tick + 1, author) };
+        for name in pass.attribution.iter().flat_map(|attribution| attribution.paths.keys()) {
+            events.paths.entry(name.clone()).or_default();
         }
-        self.suspect_files(&mut pass, &news);
-        if news.overflowed {
-            self.visit(&mut pass, &top(), Reach::Everything);
+        self.suspect_files(&mut pass, &events);
+        if events.overflowed {
+            self.visit(&mut pass, &top(), Depth::Everything);
         }
-        for (name, hint) in &news.paths {
-            let reach = if hint.replaced { Reach::Everything } else { Reach::Itself };
-            self.visit(&mut pass, name, reach);
+        for (name, hint) in &events.paths {
+            let depth = if hint.replaced { Depth::Everything } else { Depth::Itself };
+            self.visit(&mut pass, name, depth);
         }
         for name in self.watcher.polled.clone() {
-            self.visit(&mut pass, &name, Reach::Children);
+            self.visit(&mut pass, &name, Depth::Children);
         }
         self.finish(pass);
-        if news.fleeting && self.watcher.files_watched() < self.nodes.len() {
+        if events.short_lived && self.watcher.files_watched() < self.nodes.len() {
             self.tick += 1;
-            self.doubts.push(Doubt { until: clock::now(), tick: self.tick, author });
-            if self.doubts.len() > MAX_DOUBTS {
-                self.resolve_doubts();
+            self.blind_spots.push(BlindSpot { until: clock::now(), tick: self.tick, author });
+            if self.blind_spots.len() > MAX_BLIND_SPOTS {
+                self.check_blind_spots();
             }
         }
     }
 
     /// Looks for writes through hard links that came and went unseen. That means a look at every
-    /// file, and any temporary file raises the doubt, so it waits until a restore needs the answer.
-    pub(crate) fn resolve_doubts(&mut self) {
-        if !self.doubts.is_empty() {
-            let doubts = mem::take(&mut self.doubts);
-            let mut pass = Pass { doubts, ..Pass::new(self.tick + 1, Author::Outside) };
-            self.visit(&mut pass, &top(), Reach::Everything);
+    /// file, and any temporary file leaves a blind spot, so it waits until a restore needs it.
+    pub(crate) fn check_blind_spots(&mut self) {
+        if !self.blind_spots.is_empty() {
+            let blind_spots = mem::take(&mut self.blind_spots);
+            let mut pass = Pass { blind_spots, ..Pass::new(self.tick + 1, Author::Outside) };
+            self.visit(&mut pass, &top(), Depth::Everything);
             self.finish(pass);
         }
     }
@@ -152,13 +153,13 @@ impl Tracker {
     }
 
     /// Works out which files may have been written, whatever their names are now.
-    fn suspect_files(&mut self, pass: &mut Pass, news: &News) {
-        let mut suspects: Vec<(Inode, Hint)> = news.files.clone().into_iter().collect();
-        for (name, &hint) in &news.paths {
+    fn suspect_files(&mut self, pass: &mut Pass, events: &Events) {
+        let mut suspects: Vec<(Inode, Hint)> = events.files.clone().into_iter().collect();
+        for (name, &hint) in &events.paths {
             suspects.extend(self.timeline.get(name).file().map(|file| (file.inode, hint)));
         }
         suspects.extend(self.held.keys().map(|&inode| (inode, Hint::default())));
-        if news.opened || news.overflowed || !self.watcher.polled.is_empty() {
+        if events.opened || events.overflowed || !self.watcher.polled.is_empty() {
             let held = held_for_writing(&self.root, &(self.processes)());
             self.held.retain(|inode, _| held.contains(inode));
             for inode in held {
@@ -168,8 +169,8 @@ impl Tracker {
                 }
             }
         }
-        if !self.starved.is_empty() && !self.store.is_disk_full() {
-            for inode in self.starved.drain() {
+        if !self.awaiting_space.is_empty() && !self.store.is_disk_full() {
+            for inode in self.awaiting_space.drain() {
                 self.nodes.entry(inode).and_modify(|node| node.is_settled = false);
                 pass.suspects.push(inode);
             }
@@ -194,7 +195,7 @@ impl Tracker {
             for name in node.names.clone() {
                 let version = &self.nodes[&inode].version;
                 if !pass.seen.contains(&inode) || self.timeline.get(&name).file() != Some(version) {
-                    self.visit(&mut pass, &name, Reach::Itself);
+                    self.visit(&mut pass, &name, Depth::Itself);
                 }
             }
         }
@@ -217,8 +218,8 @@ impl Tracker {
 struct Pass {
     tick: Tick,
     author: Author,
-    claim: Option<Claim>,
-    doubts: Vec<Doubt>,
+    attribution: Option<Attribution>,
+    blind_spots: Vec<BlindSpot>,
     is_first: bool,
     has_changes: bool,
     /// Files whose nodes are up to date.
@@ -231,7 +232,7 @@ struct Pass {
 }
 
 /// A stretch of time in which a file may have been written unseen.
-struct Doubt {
+struct BlindSpot {
     until: Time,
     tick: Tick,
     author: Author,
@@ -242,8 +243,8 @@ impl Pass {
         Self {
             tick,
             author,
-            claim: None,
-            doubts: Vec::new(),
+            attribution: None,
+            blind_spots: Vec::new(),
             is_first: false,
             has_changes: false,
             seen: HashSet::new(),
@@ -255,10 +256,12 @@ impl Pass {
 
     /// When and by whom `name` was changed, given the time that its file shows.
     fn blame(&self, name: &Name, changed: Option<Time>) -> (Tick, Author) {
-        let doubt = changed.and_then(|time| self.doubts.iter().find(|doubt| time <= doubt.until));
-        match (doubt, &self.claim) {
-            (Some(doubt), _) => (doubt.tick, doubt.author),
-            (_, Some(claim)) if claim.paths.contains_key(name) => (self.tick, claim.author),
+        let spot = changed.and_then(|time| self.blind_spots.iter().find(|spot| time <= spot.until));
+        match (spot, &self.attribution) {
+            (Some(spot), _) => (spot.tick, spot.author),
+            (_, Some(attribution)) if attribution.paths.contains_key(name) => {
+                (self.tick, attribution.author)
+            }
             _ => (self.tick, self.author),
         }
     }

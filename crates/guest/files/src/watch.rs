@@ -10,7 +10,8 @@ use std::path::{Path, PathBuf};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 
-use crate::state::{Inode, Name};
+use crate::stamp::Inode;
+use crate::state::Name;
 
 /// A folder's watch misses writes through a hard link that lies elsewhere. A file's own watch does
 /// not, but watches are scarce and shared with the user's other programs.
@@ -28,19 +29,19 @@ pub(crate) struct Watcher {
     files: HashMap<Inode, i32>,
     /// Folders with no watch, which have to be listed each time.
     pub(crate) polled: BTreeSet<Name>,
-    pub(crate) news: News,
-    /// Files known to be held, with their names. Each snapshot opens them, which is no news.
+    pub(crate) events: Events,
+    /// Files known to be held, with their names. Each snapshot opens them, which is not worth a look.
     pub(crate) held: (HashSet<Inode>, HashSet<Name>),
 }
 
 #[derive(Default)]
-pub(crate) struct News {
+pub(crate) struct Events {
     pub(crate) paths: BTreeMap<Name, Hint>,
     pub(crate) files: HashMap<Inode, Hint>,
     /// A file was opened or closed, so those held for writing may be different ones.
     pub(crate) opened: bool,
     /// A name came and went. It may have been a hard link through which a file was written.
-    pub(crate) fleeting: bool,
+    pub(crate) short_lived: bool,
     pub(crate) overflowed: bool,
 }
 
@@ -65,7 +66,7 @@ impl Watcher {
             folders: HashMap::new(),
             files: HashMap::new(),
             polled: BTreeSet::new(),
-            news: News::default(),
+            events: Events::default(),
             held: Default::default(),
         }
     }
@@ -121,7 +122,7 @@ impl Watcher {
         }
     }
 
-    /// Moves the kernel's queue into `news`.
+    /// Moves the kernel's queue into `events`.
     pub(crate) fn drain(&mut self) {
         let Some(inotify) = self.inotify.take() else { return };
         let mut buffer = [MaybeUninit::uninit(); 16 << 10];
@@ -137,7 +138,7 @@ impl Watcher {
                 }
                 Err(Errno::INTR) => {}
                 Err(error) => {
-                    self.news.overflowed |= error != Errno::AGAIN;
+                    self.events.overflowed |= error != Errno::AGAIN;
                     break;
                 }
             }
@@ -145,15 +146,15 @@ impl Watcher {
         self.inotify = Some(inotify);
     }
 
-    pub(crate) fn take(&mut self) -> News {
+    pub(crate) fn take(&mut self) -> Events {
         self.drain();
-        mem::take(&mut self.news)
+        mem::take(&mut self.events)
     }
 
     fn note(&mut self, watch: i32, flags: ReadFlags, child: Option<&OsStr>) {
-        let news = &mut self.news;
-        news.overflowed |= flags.contains(ReadFlags::QUEUE_OVERFLOW);
-        news.opened |= flags == ReadFlags::CLOSE_WRITE;
+        let events = &mut self.events;
+        events.overflowed |= flags.contains(ReadFlags::QUEUE_OVERFLOW);
+        events.opened |= flags == ReadFlags::CLOSE_WRITE;
         if flags.contains(ReadFlags::OPEN) {
             let is_held = || match (self.targets.get(&watch), child) {
                 (Some(Target::Folder(name)), Some(child)) => {
@@ -162,20 +163,20 @@ impl Watcher {
                 (Some(Target::File(inode)), _) => self.held.0.contains(inode),
                 _ => false,
             };
-            news.opened = news.opened || !flags.contains(ReadFlags::ISDIR) && !is_held();
+            events.opened = events.opened || !flags.contains(ReadFlags::ISDIR) && !is_held();
             return;
         }
         // A file in a new folder can be opened before the folder has its watch.
-        news.opened |= flags.contains(ReadFlags::ISDIR);
+        events.opened |= flags.contains(ReadFlags::ISDIR);
         let hint = match self.targets.get(&watch) {
             Some(Target::Folder(name)) => {
                 let name = child.map_or_else(|| name.clone(), |child| name.join(child).into());
-                news.paths.entry(name).or_default()
+                events.paths.entry(name).or_default()
             }
-            Some(Target::File(inode)) => news.files.entry(*inode).or_default(),
+            Some(Target::File(inode)) => events.files.entry(*inode).or_default(),
             None => return,
         };
-        news.fleeting |= hint.replaced && flags.contains(ReadFlags::DELETE);
+        events.short_lived |= hint.replaced && flags.contains(ReadFlags::DELETE);
         hint.written |= flags.contains(ReadFlags::MODIFY);
         hint.closed |= flags.contains(ReadFlags::CLOSE_WRITE);
         hint.replaced |= flags.intersects(

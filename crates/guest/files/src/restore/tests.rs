@@ -2,7 +2,7 @@ use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 
 use super::*;
-use crate::history::Options;
+use crate::options::Options;
 use crate::timeline::Author;
 
 #[test]

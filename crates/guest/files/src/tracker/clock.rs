@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::root::Root;
-use crate::state::Time;
+use crate::stamp::Time;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum FileSystem {

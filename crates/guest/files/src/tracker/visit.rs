@@ -13,7 +13,8 @@ use super::{MAX_PATHS, Node, Pass, Tracker};
 use crate::report::Gap;
 use crate::root::{is_missing, list, open_in, read_link_in, stamp_in};
 use crate::rules;
-use crate::state::{Name, Stamp, State, Version};
+use crate::stamp::Stamp;
+use crate::state::{Name, State, Version};
 use crate::store::Content;
 use crate::timeline::Author;
 
@@ -22,21 +23,21 @@ const SMALL: u64 = 1 << 20;
 
 /// How much of a folder to look at. One that is new is always looked at in full.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Reach {
+pub(super) enum Depth {
     Itself,
     Children,
     Everything,
 }
 
 impl Tracker {
-    pub(super) fn visit(&mut self, pass: &mut Pass, name: &Name, reach: Reach) {
+    pub(super) fn visit(&mut self, pass: &mut Pass, name: &Name, depth: Depth) {
         // Events can still arrive from a folder that has since been replaced or become opaque.
         let parent = name.parent().filter(|parent| !parent.as_os_str().is_empty());
         if parent.is_some_and(|parent| !self.timeline.get(parent).is_folder()) {
             return;
         }
         match self.root.parent(name) {
-            Ok((folder, leaf)) => self.visit_in(pass, folder.as_fd(), leaf, name, reach),
+            Ok((folder, leaf)) => self.visit_in(pass, folder.as_fd(), leaf, name, depth),
             Err(error) if is_missing(&error) => self.update(pass, name, State::Absent),
             Err(_) => {}
         }
@@ -48,7 +49,7 @@ impl Tracker {
         folder: BorrowedFd,
         leaf: &OsStr,
         name: &Name,
-        reach: Reach,
+        depth: Depth,
     ) {
         if rules::is_invisible(name) || self.timeline.len() > MAX_PATHS {
             return;
@@ -59,7 +60,7 @@ impl Tracker {
             Ok(stamp) => match stamp.kind {
                 FileType::Directory => {
                     let opened = open_in(folder, leaf, OFlags::DIRECTORY).ok();
-                    return self.visit_folder(pass, opened, name, stamp.mode, reach);
+                    return self.visit_folder(pass, opened, name, stamp.mode, depth);
                 }
                 FileType::RegularFile => {
                     self.refresh_node(pass, folder, leaf, name, stamp);
@@ -81,7 +82,7 @@ impl Tracker {
         folder: Option<File>,
         name: &Name,
         mode: u32,
-        mut reach: Reach,
+        mut depth: Depth,
     ) {
         let state = State::Folder { mode };
         if !name.as_os_str().is_empty() {
@@ -95,11 +96,11 @@ impl Tracker {
                 return self.update(pass, name, State::Untracked);
             }
             if *self.timeline.get(name) != state {
-                reach = Reach::Everything;
+                depth = Depth::Everything;
                 self.update(pass, name, state);
             }
         }
-        let Some(folder) = folder.filter(|_| reach != Reach::Itself) else { return };
+        let Some(folder) = folder.filter(|_| depth != Depth::Itself) else { return };
         // The watch comes first, so that nothing falls between it and the listing.
         self.watcher.watch_folder(name);
         let Ok(leaves) = list(&folder) else { return };
@@ -110,9 +111,9 @@ impl Tracker {
         for gone in self.timeline.beneath(name).filter(is_gone).cloned().collect::<Vec<_>>() {
             self.update(pass, &gone, State::Absent);
         }
-        let reach = if reach == Reach::Children { Reach::Itself } else { reach };
+        let depth = if depth == Depth::Children { Depth::Itself } else { depth };
         for leaf in &leaves {
-            self.visit_in(pass, folder.as_fd(), leaf, &name.join(leaf).into(), reach);
+            self.visit_in(pass, folder.as_fd(), leaf, &name.join(leaf).into(), depth);
         }
     }
 
@@ -175,7 +176,8 @@ impl Tracker {
     /// Returns a `Content` that is already known if the bytes are the same.
     fn read(&mut self, pass: &mut Pass, file: Option<File>, name: &Name, stamp: Stamp) -> Content {
         let node = self.nodes.get(&stamp.inode);
-        let expected = pass.claim.as_ref().and_then(|claim| claim.paths.get(name)?.clone());
+        let expected =
+            pass.attribution.as_ref().and_then(|attribution| attribution.paths.get(name)?.clone());
         let candidates = [
             expected,
             node.map(|node| node.version.content.clone()),
@@ -207,7 +209,7 @@ impl Tracker {
         }
         let gap = chunks.as_ref().err().copied();
         if gap == Some(Gap::DiskFull) && self.store.is_disk_full() {
-            self.starved.insert(stamp.inode);
+            self.awaiting_space.insert(stamp.inode);
         }
         if let Some(same) =
             presumed.filter(|old| old.gap().is_some() || gap == Some(Gap::Unreadable))

@@ -229,7 +229,7 @@ fn the_oldest_versions_make_room_and_dropped_points_free_theirs() {
 fn a_cell_that_outruns_the_first_scan_is_restored_or_told_why_not() {
     let folder = tempfile::tempdir().unwrap();
     (0..500).for_each(|number| fs::write(folder.path().join(number.to_string()), "old").unwrap());
-    let history = start(folder.path(), |options| options.patience = Duration::ZERO);
+    let history = start(folder.path(), |options| options.first_scan_wait = Duration::ZERO);
     let space = Space { history, folder };
     let point = space.cell(|| space.write("499", "newer"));
     match space.history.restore(1, &point) {

@@ -12,7 +12,7 @@ use takeback_files::{History, Options};
 
 fn start(folder: &Path, adjust: impl FnOnce(&mut Options)) -> History {
     let mut options = Options::new(1 << 30, || vec![std::process::id() as i32]);
-    options.patience = Duration::from_secs(600);
+    options.first_scan_wait = Duration::from_secs(600);
     adjust(&mut options);
     History::start(folder, options)
 }

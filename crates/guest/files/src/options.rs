@@ -1,0 +1,28 @@
+//! How a history is set up.
+
+use std::time::Duration;
+
+pub struct Options {
+    /// The most bytes of file contents to keep.
+    pub budget: u64,
+    /// How long the first cell waits for the first scan and copy, which then go on beside it.
+    pub first_scan_wait: Duration,
+    /// The most inotify watches to use. Folders beyond that are listed after every cell.
+    pub watches: usize,
+    /// Lists the processes that may have files open or mapped.
+    pub processes: Box<dyn Fn() -> Vec<i32> + Send>,
+}
+
+impl Options {
+    /// Takes at most half of the user's inotify watches.
+    pub fn new(budget: u64, processes: impl Fn() -> Vec<i32> + Send + 'static) -> Self {
+        let allowed = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches");
+        let allowed = allowed.ok().and_then(|text| text.trim().parse::<usize>().ok());
+        Self {
+            budget,
+            first_scan_wait: Duration::from_secs(2),
+            watches: allowed.map_or(usize::MAX, |allowed| allowed / 2),
+            processes: Box::new(processes),
+        }
+    }
+}
