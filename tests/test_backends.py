@@ -74,6 +74,25 @@ def test_files_go_in_and_come_out(start, folder):
     assert (folder / "out.bin").read_bytes() == content[::-1]
 
 
+def test_cells_can_read_what_was_set_aside_and_cannot_change_it(start):
+    agent = start()
+    agent.run(REFUSED + "import shutil")
+    agent.run("open('out.txt', 'w').write('results')")
+    folder = agent.ok("undo", files=True).text.rpartition("set aside in ")[2].split()[0]
+    agent.run(f"folder = {folder!r}; copy = folder + 'out.txt'\n!rm -rf * .takeback")
+    for action in [
+        "open(copy, 'a')",
+        "os.truncate(copy, 0)",
+        "os.remove(copy)",
+        "os.link(copy, 'link')",
+        "os.rename(copy, folder + 'other')",
+        "shutil.rmtree(folder)",
+    ]:
+        assert agent.run(f"refused(lambda: {action})") == "True", action
+    assert agent.run("open(copy).read()") == "'results'"
+    assert agent.ok("read_file", relpath=folder + "out.txt").text == "results"
+
+
 def test_ordinary_programs_find_what_they_expect(start):
     agent = start()
     text = agent.run("""

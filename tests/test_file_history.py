@@ -263,7 +263,7 @@ def test_on_a_full_disk_cells_run_and_the_history_resumes_later(workspace):
         assert "No space left" in agent.fail(code)
         reply = agent.ok("execute_ipython_cell", code="1 + 1")
         assert reply.text == "2" and "File history is off: the disk is full" in reply.notes
-        assert "Files were not taken back" in agent.ok("undo", steps=2, files=True).text
+        assert "Nothing was changed" in agent.error("undo", steps=2, files=True)
         assert agent.run("Path('a').read_text()") == "'new'"
 
         assert agent.ok("execute_ipython_cell", code="os.remove('filler')").notes == ""

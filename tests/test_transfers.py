@@ -104,6 +104,23 @@ def test_text_is_read_in_pages(launch, workspace, encoding, newline):
     assert len(pages) > 3 and "".join(pages) + page == text
 
 
+@pytest.mark.parametrize("encoding", ["windows-1252", "latin-1", "utf_16_be", "shift_jis"])
+def test_an_encoding_is_named_and_never_guessed(launch, workspace, encoding):
+    text = "a" + ("日本語" if encoding == "shift_jis" else "Zoé,Orléans") * 20
+    (workspace / "t").write_text(text, encoding)
+    agent = launch("--max-output", "100")
+    unnamed = agent.call("read_file", relpath="t")
+    assert "encoding" in (unnamed.text if unnamed.is_error else unnamed.notes)
+
+    first = agent.ok("read_file", relpath="t", encoding=encoding)
+    page, _, footer = first.text.partition("\n")
+    offset = int(footer.rpartition("=")[2].rstrip(".]"))
+    second = agent.ok("read_file", relpath="t", encoding=encoding, offset=offset)
+    assert text.startswith(page + second.text.partition("\n")[0])
+    assert first.notes == second.notes == ""
+    assert "'klingon' is not known" in agent.error("read_file", relpath="t", encoding="klingon")
+
+
 def test_read_file_refuses_what_it_cannot_show(agent, workspace):
     (workspace / "binary").write_bytes(bytes(9))
     (workspace / "short").write_text("abc")

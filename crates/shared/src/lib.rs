@@ -3,6 +3,7 @@
 #[cfg(unix)]
 pub mod entry;
 pub mod paths;
+pub mod set_aside;
 pub mod text;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

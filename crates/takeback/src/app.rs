@@ -56,12 +56,14 @@ impl App {
         surroundings.hidden.extend(options.policy.hidden_paths());
         surroundings.read_only.extend(options.policy.read_only_path());
         let Surroundings { is_personal, hidden, read_only } = surroundings;
-        let ours = DataFolder::open()?.path().to_owned();
+        let data = DataFolder::open()?;
+        let ours = data.path().to_owned();
         let host_files = HostFiles::new(
             &options.allowed_dirs,
             is_personal,
             [&hidden[..], std::slice::from_ref(&ours)].concat(),
             read_only.clone(),
+            data.set_aside_from_host(),
         )?;
         let memory_bytes = (options.memory)
             .or(cluster.as_ref().map(|_| kubernetes::DEFAULT_MEMORY))

@@ -38,8 +38,8 @@ enum Command {
     Doctor(Box<Options>),
     /// Build the image for `--sandbox docker`.
     Build(crate::images::BuildOptions),
-    /// Remove the containers, pods, images and folders that ended servers have left.
-    Cleanup(crate::images::CleanupOptions),
+    /// Remove the containers, pods, images and folders that ended servers have left. Your own files go only if a flag asks for that.
+    Cleanup(crate::cleanup::Options),
     /// Serve MCP over HTTP, to many callers.
     Serve(Box<ServeOptions>),
     /// Put a policy in front of another MCP server.
@@ -78,7 +78,7 @@ pub(crate) fn run() -> anyhow::Result<ExitCode> {
         }
         Command::Doctor(options) => return on_one_thread(crate::doctor::run(*options)),
         Command::Build(options) => crate::images::build(options)?,
-        Command::Cleanup(options) => on_one_thread(crate::images::clean_up(options))?,
+        Command::Cleanup(options) => on_one_thread(crate::cleanup::run(options))?,
         Command::Mcp(options) => on_one_thread(mcp::serve_stdio(*options))?,
         Command::Serve(options) => serve::run(*options)?,
         Command::Proxy(command) => return on_one_thread(command.run()),

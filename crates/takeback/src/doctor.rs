@@ -9,9 +9,9 @@ use clap::ValueEnum;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use takeback_sandbox::network::Mode;
-use takeback_sandbox::{Docker, PackageIndex};
+use takeback_sandbox::{DataFolder, Docker, PackageIndex};
 use takeback_session::{Cause, DEFAULT_SESSION, Session, Started};
-use takeback_wire::{Call, Cell, Place};
+use takeback_wire::{Call, Cell, Place, size};
 
 use crate::app::{App, Surroundings};
 use crate::options::{Options, SandboxKind};
@@ -33,7 +33,7 @@ enum Finding {
 
 /// Prints findings as they come, and remembers whether any part failed.
 #[derive(Default)]
-struct Chart {
+struct Report {
     has_fault: bool,
 }
 
@@ -41,22 +41,23 @@ pub(crate) async fn run(options: Options) -> anyhow::Result<ExitCode> {
     let app = App::new(options, Surroundings::default())?;
     let registry = app.new_registry();
     let session = registry.session(DEFAULT_SESSION, Arc::new(|_| ()))?;
-    let mut chart = Chart::default();
+    let mut report = Report::default();
     match session.started().await {
-        Err(error) => chart.add("start", Err(error.into())),
+        Err(error) => report.add("start", Err(error.into())),
         Ok(started) => {
-            chart.add("sandbox", Ok(sandbox(&app)));
-            chart.add("python", python(&session, &started).await);
-            chart.add("snapshots", snapshots(&app.options, &session, &started).await);
-            chart.add("packages", packages(&app.options, &session).await);
-            chart.add("cad", cad(&session).await);
+            report.add("sandbox", Ok(sandbox(&app)));
+            report.add("python", python(&session, &started).await);
+            report.add("snapshots", snapshots(&app.options, &session, &started).await);
+            report.add("packages", packages(&app.options, &session).await);
+            report.add("cad", cad(&session).await);
         }
     }
-    chart.add("docker", Ok(docker()));
-    Ok(if chart.has_fault { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    report.add("files", files());
+    report.add("docker", Ok(docker()));
+    Ok(if report.has_fault { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-impl Chart {
+impl Report {
     fn add(&mut self, part: &str, finding: anyhow::Result<Finding>) {
         self.has_fault |= finding.is_err();
         let (mark, text) = match finding {
@@ -154,6 +155,16 @@ async fn cad(session: &Session) -> anyhow::Result<Finding> {
         missing.join(", "),
         debian.join(" "),
         fedora.join(" ")
+    )))
+}
+
+fn files() -> anyhow::Result<Finding> {
+    let data = DataFolder::open()?;
+    let [workspaces, copies] = data.size_of_users_files().map(size);
+    Ok(Finding::Works(format!(
+        "default workspaces hold {workspaces}, and set-aside copies {copies}, in {}\n\
+         They stay until you run `takeback cleanup` with --workspaces AGE or --set-aside AGE.",
+        data.path().display()
     )))
 }
 

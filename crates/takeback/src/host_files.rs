@@ -1,19 +1,24 @@
 //! Which files on the host a tool may read or write, and streaming to and from them.
 
 use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Seek, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use takeback_shared::paths::resolve;
+use takeback_shared::set_aside::{Batch, same_bytes};
 use tempfile::NamedTempFile;
 
+#[derive(Clone)]
 pub(crate) struct HostFiles {
     allowed: Vec<PathBuf>,
     /// Set if the home folder is allowed by default, and so without its hidden paths.
     home: Option<PathBuf>,
     hidden: Vec<PathBuf>,
     read_only: Vec<PathBuf>,
+    /// Takes the copies of the files that are replaced. No cell sees it.
+    set_aside: PathBuf,
 }
 
 /// A file that takes its target's place when it is finished, and vanishes if it is not.
@@ -21,7 +26,14 @@ pub(crate) struct Replacement {
     file: NamedTempFile,
     target: PathBuf,
     shown: PathBuf,
+    set_aside: PathBuf,
     _folder: File,
+}
+
+pub(crate) struct Written {
+    pub path: PathBuf,
+    /// The copy of the file that was replaced, if that differed.
+    pub set_aside: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,6 +48,7 @@ impl HostFiles {
         is_personal: bool,
         hidden: Vec<PathBuf>,
         read_only: Vec<PathBuf>,
+        set_aside: PathBuf,
     ) -> anyhow::Result<Self> {
         let check = |folder: &PathBuf| {
             let cannot = || format!("cannot use '{}' as --allowed-dir", folder.display());
@@ -60,13 +73,18 @@ impl HostFiles {
         let resolved = |paths: Vec<PathBuf>| {
             paths.iter().filter_map(|path| resolve(&expand(path).ok()?).ok()).collect()
         };
-        Ok(Self { allowed, home, hidden: resolved(hidden), read_only: resolved(read_only) })
+        Ok(Self {
+            allowed,
+            home,
+            hidden: resolved(hidden),
+            read_only: resolved(read_only),
+            set_aside,
+        })
     }
 
     /// The same protected paths, with this resolved folder as the only one allowed.
     pub(crate) fn only_within(&self, folder: &Path) -> Self {
-        let (hidden, read_only) = (self.hidden.clone(), self.read_only.clone());
-        Self { allowed: vec![folder.to_owned()], home: None, hidden, read_only }
+        Self { allowed: vec![folder.to_owned()], home: None, ..self.clone() }
     }
 
     pub(crate) fn open(&self, path: &str) -> anyhow::Result<File> {
@@ -113,12 +131,14 @@ impl HostFiles {
         let mut builder = tempfile::Builder::new();
         #[cfg(unix)]
         builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-        let file =
-            builder.prefix(".takeback-download-").tempfile_in(&through).with_context(cannot)?;
+        // Its own error names a path under /proc.
+        let file = builder.prefix(".takeback-download-").tempfile_in(&through);
+        let file = file.map_err(|error| io::Error::from(error.kind())).with_context(cannot)?;
         if let Ok(old) = fs::metadata(&shown) {
             file.as_file().set_permissions(old.permissions()).with_context(cannot)?;
         }
-        Ok(Replacement { file, target: through.join(name), shown, _folder: folder })
+        let (target, set_aside) = (through.join(name), self.set_aside.clone());
+        Ok(Replacement { file, target, shown, set_aside, _folder: folder })
     }
 
     fn resolve(&self, path: &str, direction: Direction) -> anyhow::Result<PathBuf> {
@@ -162,13 +182,38 @@ impl Replacement {
             .with_context(|| format!("Cannot write {}, so it is as it was", self.shown.display()))
     }
 
-    /// Returns the path that was written.
-    pub(crate) fn finish(self) -> anyhow::Result<PathBuf> {
-        let persisted = self.file.persist(&self.target).map_err(|failure| failure.error);
-        persisted.with_context(|| {
-            format!("Cannot write {}, so it is as it was", self.shown.display())
+    /// Sets the old file aside, and then takes its place.
+    pub(crate) async fn finish(self) -> anyhow::Result<Written> {
+        let cannot = format!("Cannot write {}, so it is as it was", self.shown.display());
+        let finish = move || {
+            let set_aside = self.set_old_aside().context("it could not be set aside")?;
+            self.file.persist(&self.target).map_err(|failure| failure.error)?;
+            // Until here, the target's path leads through this descriptor.
+            drop(self._folder);
+            anyhow::Ok(Written { path: self.shown, set_aside })
+        };
+        tokio::task::spawn_blocking(finish).await?.context(cannot)
+    }
+
+    fn set_old_aside(&self) -> io::Result<Option<PathBuf>> {
+        let mut old = match open_without_waiting(&self.target) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            old => old?,
+        };
+        let mut new = self.file.as_file();
+        // After a loss of power, the name must lead to one whole file or the other.
+        new.sync_data()?;
+        new.rewind()?;
+        if same_bytes(&old, new)? {
+            return Ok(None);
+        }
+        old.rewind()?;
+        let (name, found) = (self.shown.iter().skip(1).collect::<PathBuf>(), old.metadata()?);
+        let mut batch = Batch::new(&self.set_aside)?;
+        batch.add_file(&name, found.mode(), found.modified().ok(), |copy| {
+            io::copy(&mut old, copy)
         })?;
-        Ok(self.shown)
+        Ok(Some(batch.finish()?.join(name)))
     }
 }
 
@@ -186,7 +231,7 @@ fn open_without_waiting(path: &Path) -> std::io::Result<File> {
     #[cfg(unix)]
     std::os::unix::fs::OpenOptionsExt::custom_flags(
         &mut options,
-        rustix::fs::OFlags::NONBLOCK.bits() as i32,
+        (rustix::fs::OFlags::NONBLOCK | rustix::fs::OFlags::NOFOLLOW).bits() as i32,
     );
     options.read(true).open(path)
 }

@@ -1,10 +1,10 @@
-//! `takeback build` and `takeback cleanup`.
+//! `takeback build`.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use clap::Args;
-use takeback_sandbox::{Cluster, DEFAULT_BASE, DEFAULT_TAG, DataFolder, Docker, Report};
+use takeback_sandbox::{DEFAULT_BASE, DEFAULT_TAG, Report};
 
 #[derive(Args)]
 pub(crate) struct BuildOptions {
@@ -19,38 +19,10 @@ pub(crate) struct BuildOptions {
     dependencies: Option<PathBuf>,
 }
 
-#[derive(Args)]
-pub(crate) struct CleanupOptions {
-    /// Also remove this namespace's ended pods. Without it, no cluster is asked anything.
-    #[arg(long, value_name = "NAME", value_parser = crate::kubernetes::object_name)]
-    kubernetes_namespace: Option<String>,
-}
-
 pub(crate) fn build(BuildOptions { tag, base, dependencies }: BuildOptions) -> anyhow::Result<()> {
     let packages = dependencies.as_deref().map(takeback_sandbox::read_dependencies).transpose()?;
     let report: Report = Arc::new(|line| eprintln!("{line}"));
     takeback_sandbox::build_image(&tag, &base, &packages.unwrap_or_default(), &report)?;
     println!("Built '{tag}'. Use it with: takeback mcp --container-tag {tag}");
-    Ok(())
-}
-
-pub(crate) async fn clean_up(options: CleanupOptions) -> anyhow::Result<()> {
-    let pods = match options.kubernetes_namespace {
-        Some(namespace) => Cluster::find(Some(&namespace))?.clean_up().await?,
-        None => Vec::new(),
-    };
-    let data = DataFolder::open()?;
-    let mut removed = Docker::clean_up(&data).unwrap_or_else(|error| {
-        eprintln!("Docker was left alone: {error}");
-        Vec::new()
-    });
-    removed.extend(data.sweep().iter().map(|path| path.display().to_string()));
-    removed.extend(pods.iter().map(|name| format!("pod/{name}")));
-    if removed.is_empty() {
-        println!("Nothing was left over.");
-    }
-    for name in removed {
-        println!("Removed {name}");
-    }
     Ok(())
 }

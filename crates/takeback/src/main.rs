@@ -1,6 +1,7 @@
 //! takeback: a Python runtime for AI agents in which any cell can be taken back.
 
 mod app;
+mod cleanup;
 mod cli;
 mod code;
 mod demo;

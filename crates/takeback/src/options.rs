@@ -23,7 +23,7 @@ pub(crate) struct Options {
     /// The most characters of a cell's output in a reply. The rest goes to a file.
     #[arg(long, value_name = "CHARACTERS", default_value_t = 40_000, value_parser = clap::value_parser!(u32).range(100..=10_000_000))]
     pub max_output: u32,
-    /// The host folder seen as /app. Default: a fresh one in your data folder, kept for seven days if it holds files.
+    /// The host folder seen as /app. Default: a fresh one in your data folder, which stays if it holds files, until `takeback cleanup --workspaces` removes it.
     #[arg(long, value_name = "DIR")]
     pub workspace: Option<PathBuf>,
     /// A host folder that files may be uploaded from and downloaded to. Default over stdio: the home and temporary folders, less hidden paths in the home folder.

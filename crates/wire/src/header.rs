@@ -20,6 +20,8 @@ pub enum StreamKind {
     Network,
     /// [`LogLine`]s follow.
     Log,
+    /// Copies of files follow, as in [`set_aside`](super::set_aside).
+    SetAside,
 }
 
 /// A line of the supervisor's tracing. It is for the operator, and never part of a reply.

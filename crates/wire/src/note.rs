@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Failure, Label, Restored, SnapshotError};
+use crate::{Failure, FileNote, Label, Restored, SnapshotError};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
@@ -30,7 +30,7 @@ pub enum Note {
         result: Cancellation,
     },
     Files {
-        sentence: String,
+        note: FileNote,
     },
 }
 

@@ -6,7 +6,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Failure, Image, JobId, Label, Loss, Note, Output, Refusal, Restored, SnapshotError};
+use crate::{
+    Failure, Image, JobId, Label, Loss, Note, Output, Refusal, Restored, SnapshotError, Unavailable,
+};
 
 /// An entry of a job's log. Any other request gets just an `Answer` or a `Refused`.
 #[derive(Debug, Serialize, Deserialize)]
@@ -118,7 +120,7 @@ pub struct FileChanges {
     pub more: usize,
     /// Why there is no history to tell, if there is none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub unknown: Option<String>,
+    pub unknown: Option<Unavailable>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -150,11 +152,4 @@ pub struct Node {
     /// Whether the step failed, and its effects were kept.
     pub failed: bool,
     pub duration: Duration,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct FileInfo {
-    pub size: u64,
-    pub modified_nanoseconds: i64,
-    pub inode: u64,
 }

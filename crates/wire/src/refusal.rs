@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Failure, Label, SnapshotError};
+use crate::{Failure, Label, Shortfall, SnapshotError};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Refusal {
@@ -74,6 +74,11 @@ pub enum Refusal {
     FileNotFound {
         path: String,
     },
+    /// It is not the one that [`Overwrite::IfUnchanged`](super::Overwrite) expected.
+    FileChanged {
+        path: String,
+    },
+    NoRoomToRestore(Shortfall),
     NotAFile {
         path: String,
     },

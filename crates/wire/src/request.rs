@@ -7,6 +7,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::{Overwrite, SetAsideFolder};
+
 /// The session that a sandbox starts with. Branches count up from it.
 pub const TRUNK: u32 = 0;
 
@@ -40,8 +42,8 @@ pub enum Request {
     Branches,
     /// Answer: the [`Node`](super::Node)s of the tree of states, oldest first.
     Tree,
-    /// Followed by [`Chunk`]s. Answer: the size.
-    Upload { path: String },
+    /// Followed by [`Chunk`]s. Answer: [`Uploaded`](super::Uploaded).
+    Upload { path: String, overwrite: Overwrite },
     /// A [`FileInfo`](super::FileInfo) answer, followed by [`Chunk`]s.
     Download { path: String, offset: u64, length: Option<u64> },
     /// Answer: the paths, from this folder, of all that lies under it and is no folder. It stops
@@ -63,6 +65,7 @@ pub struct Hello {
 pub struct Settings {
     pub python: PathBuf,
     pub workspace: PathBuf,
+    pub set_aside: SetAsideFolder,
     /// Where cells see the other host folders that they may write to.
     pub binds: Vec<PathBuf>,
     pub environment: BTreeMap<String, String>,

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::{FileChange, FileNote};
+
 /// Where a state stands among the cells.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Label {
@@ -20,8 +22,7 @@ pub struct Restored {
     pub fell_back: Option<SnapshotError>,
     pub losses: Vec<Loss>,
     pub removed_variables: Vec<String>,
-    /// What became of the files, a sentence each.
-    pub files: Vec<String>,
+    pub files: Vec<FileNote>,
     /// Where files were to be taken back, the binds that the history does not cover.
     pub uncovered_binds: Vec<String>,
 }
@@ -67,8 +68,9 @@ pub enum Loss {
     },
     ThreadStopped,
     TasksCancelled,
-    File {
-        clause: String,
+    File(FileChange),
+    MoreFiles {
+        count: usize,
     },
 }
 

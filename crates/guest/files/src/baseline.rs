@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use rustix::fs::OFlags;
+use takeback_wire::Gap;
 
-use crate::report::Gap;
 use crate::root::Root;
 use crate::stamp::{Inode, Stamp};
 use crate::state::Name;

@@ -8,12 +8,13 @@ use std::thread;
 use std::time::Duration;
 
 use takeback_shared::lock;
+use takeback_wire::{Gap, Unavailable};
 
 use crate::baseline::{self, Job};
 use crate::options::Options;
 use crate::plan::{Plan, difference};
 use crate::point::{Point, Registry};
-use crate::report::{Coverage, Difference, Gap, Restored, Unavailable};
+use crate::report::{Coverage, Difference, Restored, SpaceNeeded};
 use crate::root::Root;
 use crate::state::Version;
 use crate::timeline::{Author, Delta};
@@ -40,19 +41,18 @@ impl History {
             copied: Condvar::new(),
             registry: Arc::default(),
         }));
-        let started = Root::new(folder).and_then(|root| {
-            history.lock().unreported.recovered = journal::recover(&root);
+        let started = Root::new(folder).map_err(Unavailable::from).and_then(|root| {
+            history.lock().unreported.recovered = journal::recover(&root, &options.set_aside);
             if options.budget == 0 {
-                return Err(std::io::Error::other("--file-history is 0"));
+                return Err(Unavailable::Disabled);
             }
             let shared = Arc::downgrade(&history.0);
             let thread = thread::Builder::new().name("file-history".into());
-            thread.spawn(move || scan_and_copy(&shared, root, options))
+            Ok(thread.spawn(move || scan_and_copy(&shared, root, options))?)
         });
-        if let Err(error) = started {
+        if let Err(cause) = started {
             let mut inner = history.lock();
-            (inner.tracker, inner.first_scan_wait) =
-                (Err(Unavailable::Failed(error.to_string())), None);
+            (inner.tracker, inner.first_scan_wait) = (Err(cause), None);
         }
         history
     }
@@ -136,20 +136,20 @@ impl History {
             .collect())
     }
 
+    /// What [`Self::restore`] would take, if no file were locked.
+    pub fn space_needed(&self, branch: Branch, point: &Point) -> Result<SpaceNeeded, Unavailable> {
+        let mut inner = self.lock();
+        inner.sync(&self.0.registry, None);
+        let (tracker, plan) = inner.plan(branch, point, |_, _| false)?;
+        Ok(restore::space_needed(tracker, &plan.moves, &point.0.pins))
+    }
+
     /// Takes back what `branch` has written since `point`. Its processes should have ended.
     pub fn restore(&self, branch: Branch, point: &Point) -> Result<Restored, Unavailable> {
         let mut inner = self.lock();
         inner.sync(&self.0.registry, None);
-        inner.tracker.as_mut().map_err(|cause| cause.clone())?.check_blind_spots();
-        let deltas = inner.deltas(branch, point)?;
-        let tracker = inner.tracker.as_mut().map_err(|cause| cause.clone())?;
-        let still_exists = |version: &Version| {
-            let node = tracker.nodes.get(&version.inode);
-            node.is_some_and(|node| node.version.content == version.content)
-        };
-        let is_locked = |path: &Path| restore::is_locked(&tracker.root, path);
-        let Plan { moves, left_alone } =
-            Plan::new(&tracker.timeline, deltas, still_exists, is_locked);
+        let (tracker, Plan { moves, left_alone }) =
+            inner.plan(branch, point, restore::is_locked)?;
         let mut restored = Restored { left_alone, ..Restored::default() };
         for Delta { name, now, then, foreign, .. } in moves.values() {
             if let Some(difference) = difference(name, then, now) {
@@ -161,13 +161,13 @@ impl History {
         let expected = |delta: Delta| delta.then.file().map(|file| file.content.clone());
         let paths = moves.into_iter().map(|(name, delta)| (name, expected(delta))).collect();
         inner.sync(&self.0.registry, Some(Attribution { author: Author::Branch(branch), paths }));
-        restored.set_aside = outcome.map_err(|error| Unavailable::Failed(error.to_string()))?;
+        restored.set_aside = outcome?;
         Ok(restored)
     }
 
     /// Frees the store, and removes what the history keeps under `.takeback/work/`.
     pub fn close(&self) {
-        self.lock().tracker = Err(Unavailable::Failed("it has been closed".to_owned()));
+        self.lock().tracker = Err(Unavailable::Closed);
     }
 
     /// Bytes of the budget that are in use.
@@ -232,9 +232,9 @@ impl Inner {
         };
         tracker.sync(author, attribution);
         if tracker.timeline.len() > MAX_PATHS {
-            let cause = format!("the workspace holds more than {MAX_PATHS} files and folders");
-            self.tracker = Err(Unavailable::Failed(cause.clone()));
-            self.unreported.off = Some(Unavailable::Failed(cause));
+            let cause = Unavailable::TooManyPaths { limit: MAX_PATHS };
+            self.tracker = Err(cause.clone());
+            self.unreported.off = Some(cause);
         }
     }
 
@@ -262,6 +262,24 @@ impl Inner {
             return Err(Unavailable::StillScanning);
         }
         Ok(tracker)
+    }
+
+    fn plan(
+        &mut self,
+        branch: Branch,
+        point: &Point,
+        is_locked: fn(&Root, &Path) -> bool,
+    ) -> Result<(&mut Tracker, Plan), Unavailable> {
+        self.tracker.as_mut().map_err(|cause| cause.clone())?.check_blind_spots();
+        let deltas = self.deltas(branch, point)?;
+        let tracker = self.tracker.as_mut().map_err(|cause| cause.clone())?;
+        let still_exists = |version: &Version| {
+            let node = tracker.nodes.get(&version.inode);
+            node.is_some_and(|node| node.version.content == version.content)
+        };
+        let is_locked = |path: &Path| is_locked(&tracker.root, path);
+        let plan = Plan::new(&tracker.timeline, deltas, still_exists, is_locked);
+        Ok((tracker, plan))
     }
 
     fn deltas(&self, branch: Branch, point: &Point) -> Result<Vec<Delta>, Unavailable> {

@@ -9,9 +9,11 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{FileType, OFlags};
 use serde::{Deserialize, Serialize};
+use takeback_shared::set_aside::same_bytes;
+use takeback_wire::FileNote;
 
+use crate::options::SetAside;
 use crate::root::{Root, at};
-use crate::rules::OWN_FOLDER;
 use crate::scratch::{self, JOURNAL, Scratch};
 use crate::stamp::Time;
 
@@ -43,36 +45,23 @@ pub(crate) enum Prior {
     },
 }
 
-/// A fresh folder for what a restore replaces or removes, made on first use.
-pub(crate) struct SetAside<'a> {
-    root: &'a Root,
-    pub(crate) folder: Option<PathBuf>,
-}
-
 /// Reverses the restores that dead processes left half done, and says what it did.
-pub(crate) fn recover(root: &Root) -> Vec<String> {
+pub(crate) fn recover(root: &Root, set_aside: &SetAside) -> Vec<FileNote> {
     let mut notes = Vec::new();
     for (folder, _lock) in Scratch::abandoned(root) {
         if scratch::has_journal(root, &folder) {
-            // Someone may have worked on the half-restored files since.
-            let mut aside = SetAside::new(root);
-            let outcome = Journal::read(root, &folder)
-                .and_then(|found| found.reverse(root, Some(&mut aside)));
-            if let Err(error) = outcome {
-                notes.push(format!(
-                    "A restore of files was interrupted and could not be reversed ({error}). \
-                     What it replaced is in {OWN_FOLDER}/set-aside/ and {}/.",
-                    folder.display()
-                ));
-                continue;
-            }
-            let place = aside.folder.map_or_else(String::new, |folder| {
-                format!(" What stood in their place is in {}/.", folder.display())
+            let reversed = Journal::read(root, &folder).and_then(|journal| {
+                // Someone may have worked on the half-restored files since.
+                let kept = root.set_aside(&journal.displaced(root), set_aside)?;
+                journal.reverse(root).map(|()| kept)
             });
-            notes.push(format!(
-                "A restore of files was interrupted, and has been reversed: \
-                 the files are as they were before it.{place}"
-            ));
+            match reversed {
+                Ok(set_aside) => notes.push(FileNote::Reversed { set_aside }),
+                Err(error) => {
+                    notes.push(FileNote::NotReversed { error: error.to_string(), folder });
+                    continue;
+                }
+            }
         }
         scratch::clear(root, &folder);
     }
@@ -89,11 +78,14 @@ impl Journal {
         self.entries.insert(index, (path.into(), prior));
     }
 
+    /// A journal that has its name is whole, and so are its backups, even after a loss of power.
     pub(crate) fn write(&self, root: &Root, scratch: &Path) -> io::Result<()> {
         let draft = scratch.join("journal.draft");
         let mut file = root.open(&draft, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?;
         file.write_all(&serde_json::to_vec(self)?)?;
-        root.rename(&draft, &scratch.join(JOURNAL))
+        root.flush(&[draft.clone()].into_iter().chain(self.backups()).collect::<Vec<_>>())?;
+        root.rename(&draft, &scratch.join(JOURNAL))?;
+        root.flush(&scratch.ancestors().map(Path::to_owned).collect::<Vec<_>>())
     }
 
     pub(crate) fn discard(root: &Root, scratch: &Path) -> io::Result<()> {
@@ -101,7 +93,7 @@ impl Journal {
     }
 
     /// Can itself be interrupted and run again.
-    pub(crate) fn reverse(&self, root: &Root, mut aside: Option<&mut SetAside>) -> io::Result<()> {
+    pub(crate) fn reverse(&self, root: &Root) -> io::Result<()> {
         let entries = || self.entries.iter().map(|(path, prior)| (Path::new(path), prior));
         for (path, _) in entries() {
             if let Some(found) = root.stamp(path).ok().filter(|at| at.kind == FileType::Directory) {
@@ -109,7 +101,7 @@ impl Journal {
             }
         }
         for (path, prior) in entries().rev() {
-            make_way(root, path, prior, aside.as_deref_mut()).map_err(at(path))?;
+            make_way(root, path, prior).map_err(at(path))?;
         }
         for (path, prior) in entries() {
             put_back(root, path, prior).map_err(at(path))?;
@@ -120,6 +112,31 @@ impl Journal {
             }
         }
         Ok(())
+    }
+
+    /// The files and symlinks whose present contents a reversal would destroy.
+    fn displaced(&self, root: &Root) -> Vec<&Path> {
+        let open = |path: &Path| root.force_open(path, OFlags::RDONLY);
+        let is_lost = |path: &Path, prior: &Prior| match (root.stamp(path).map(|at| at.kind), prior)
+        {
+            (_, Prior::File { backup: None, .. }) => false,
+            (Ok(FileType::RegularFile), Prior::File { backup: Some(backup), .. }) => {
+                !open(path).and_then(|now| same_bytes(now, open(backup.as_ref())?)).unwrap_or(false)
+            }
+            (Ok(FileType::Symlink), Prior::Symlink { target }) => {
+                !root.read_link(path).is_ok_and(|now| now.as_os_str() == target)
+            }
+            (kind, _) => matches!(kind, Ok(FileType::RegularFile | FileType::Symlink)),
+        };
+        let lost = self.entries.iter().filter(|(path, prior)| is_lost(path.as_ref(), prior));
+        lost.map(|(path, _)| Path::new(path)).collect()
+    }
+
+    fn backups(&self) -> impl Iterator<Item = PathBuf> {
+        self.entries.iter().filter_map(|(_, prior)| match prior {
+            Prior::File { backup, .. } => backup.as_ref().map(PathBuf::from),
+            _ => None,
+        })
     }
 
     fn read(root: &Root, scratch: &Path) -> io::Result<Self> {
@@ -134,72 +151,26 @@ impl Journal {
         }
         let journal: Self = serde_json::from_slice(&text)?;
         // Nothing is moved unless everything can be put back.
-        for (_, prior) in &journal.entries {
-            if let Prior::File { backup: Some(backup), .. } = prior {
-                root.stamp(backup.as_ref()).map_err(at(backup.as_ref()))?;
-            }
+        for backup in journal.backups() {
+            root.stamp(&backup).map_err(at(&backup))?;
         }
         Ok(journal)
     }
 }
 
-impl<'a> SetAside<'a> {
-    pub(crate) fn new(root: &'a Root) -> Self {
-        Self { root, folder: None }
-    }
-
-    /// Where to put what stands at `path`. The folders on the way exist.
-    pub(crate) fn place_for(&mut self, path: &Path) -> io::Result<PathBuf> {
-        let folder = match &self.folder {
-            Some(folder) => folder,
-            None => self.folder.insert(self.make_folder()?),
-        };
-        let place = folder.join(path);
-        self.root.make_folders(place.parent().unwrap_or(folder))?;
-        Ok(place)
-    }
-
-    fn make_folder(&self) -> io::Result<PathBuf> {
-        let home = Path::new(OWN_FOLDER).join("set-aside");
-        self.root.make_folders(&home).map_err(at(&home))?;
-        let time = jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S").to_string();
-        let mut folder = home.join(&time);
-        for attempt in 2.. {
-            match self.root.make_folder(&folder) {
-                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                    folder = home.join(format!("{time}-{attempt}"));
-                }
-                outcome => return outcome.map(|()| folder),
-            }
-        }
-        Ok(folder)
-    }
-}
-
 /// Clears `path` of anything but the very folder or file that stood there.
-fn make_way(
-    root: &Root,
-    path: &Path,
-    prior: &Prior,
-    aside: Option<&mut SetAside>,
-) -> io::Result<()> {
+fn make_way(root: &Root, path: &Path, prior: &Prior) -> io::Result<()> {
     let Ok(found) = root.stamp(path) else { return Ok(()) };
-    match (prior, found.kind, aside) {
-        (Prior::Folder { .. }, FileType::Directory, _) => Ok(()),
-        (Prior::File { backup: None, .. }, ..) => Ok(()),
-        (Prior::File { inode, .. }, FileType::RegularFile, aside) if *inode == found.inode.1 => {
-            aside.map_or(Ok(()), |aside| root.copy(path, &aside.place_for(path)?))
+    match (prior, found.kind) {
+        (Prior::Folder { .. }, FileType::Directory) | (Prior::File { backup: None, .. }, _) => {
+            Ok(())
         }
-        (Prior::Absent, FileType::Directory, _) => match root.remove(path) {
+        (Prior::File { inode, .. }, FileType::RegularFile) if *inode == found.inode.1 => Ok(()),
+        (Prior::Absent, FileType::Directory) => match root.remove(path) {
             Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => Ok(()),
             other => other,
         },
-        (_, FileType::Directory, _) | (.., None) => root.remove(path),
-        (_, FileType::RegularFile, Some(aside)) if found.links > 1 => {
-            root.copy(path, &aside.place_for(path)?)?;
-            root.remove(path)
-        }
-        (.., Some(aside)) => root.rename(path, &aside.place_for(path)?),
+        _ => root.remove(path),
     }
 }
 

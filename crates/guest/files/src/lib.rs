@@ -30,9 +30,9 @@ mod tracker;
 mod watch;
 
 pub use history::History;
-pub use options::Options;
+pub use options::{Options, SetAside};
 pub use point::Point;
-pub use report::{Change, Coverage, Difference, Gap, Obstacle, Restored, Unavailable};
+pub use report::{Coverage, Difference, Restored, SpaceNeeded};
 
 /// One line of work. It takes back its own changes and no one else's.
 pub type Branch = u64;

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
-use crate::report::{Change, Difference, Gap, Obstacle};
+use takeback_wire::{Change, Gap, Obstacle};
+
+use crate::report::Difference;
 use crate::rules::{database_of, is_cache};
 use crate::state::{Name, State, Version};
 use crate::timeline::{Author, Delta, Timeline};

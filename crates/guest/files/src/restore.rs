@@ -1,4 +1,4 @@
-//! Carries out a plan: backs up, writes the journal, and only then changes the tree.
+//! Carries out a plan: backs up, writes the journal, sets aside, and only then changes the tree.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io;
@@ -7,8 +7,10 @@ use std::sync::Arc;
 
 use rustix::fs::OFlags;
 use rustix::process::{Flock, FlockType, fcntl_getlk};
+use takeback_wire::Unavailable;
 
-use crate::journal::{Journal, Prior, SetAside};
+use crate::journal::{Journal, Prior};
+use crate::report::SpaceNeeded;
 use crate::root::{Root, at};
 use crate::rules::is_cache;
 use crate::scratch::Pin;
@@ -19,33 +21,55 @@ use crate::tracker::{Node, Tracker};
 
 pub(crate) type Moves = BTreeMap<Name, Delta>;
 
-/// Returns the folder of what was set aside, if anything was. On an error the tree is as it was.
+/// For an entry in the journal, or in a folder.
+const BYTES_PER_PATH: u64 = 512;
+/// For takeback's own folders.
+const SPARE_BYTES: u64 = 32 << 10;
+
+/// Returns the folder of what was set aside, if anything was.
 pub(crate) fn apply(
     tracker: &mut Tracker,
     moves: &Moves,
     pins: &[Arc<Pin>],
-) -> io::Result<Option<PathBuf>> {
+) -> Result<Option<PathBuf>, Unavailable> {
     if moves.is_empty() {
         return Ok(None);
     }
     let root = tracker.root.clone();
     let mut restore = Restore::new(&root);
-    restore.prepare(tracker, moves, pins).map_err(|error| restore.abandon(error))?;
-    let scratch = restore.scratch.clone();
+    let set_aside = restore.prepare(tracker, moves, pins).inspect_err(|_| restore.abandon())?;
     let outcome = restore.steps.iter().try_for_each(|step| step.run(&root));
-    if let Err(error) = &outcome
-        && let Err(second) = restore.journal.reverse(&root, None)
-    {
-        let _ = Journal::discard(&root, &scratch);
-        return Err(io::Error::other(format!(
-            "{error}. Some files were already changed, and reversing that failed too ({second}). \
-             What they held is in {}/",
-            restore.aside.folder.unwrap_or(scratch).display()
-        )));
+    let reversal = outcome.as_ref().err().map(|error| (error, restore.journal.reverse(&root)));
+    let discarded = Journal::discard(&root, &restore.scratch);
+    if let Some((error, Err(reversal))) = reversal {
+        let (error, reversal) = (error.to_string(), reversal.to_string());
+        return Err(Unavailable::HalfRestored { error, reversal, set_aside });
     }
-    Journal::discard(&root, &scratch)?;
+    discarded?;
     restore.remove_temporaries();
-    outcome.map(|()| restore.aside.folder)
+    Ok(outcome.map(|()| set_aside)?)
+}
+
+/// What `apply` would take, at most. Nothing is freed before the end.
+pub(crate) fn space_needed(tracker: &Tracker, moves: &Moves, pins: &[Arc<Pin>]) -> SpaceNeeded {
+    if moves.is_empty() {
+        return SpaceNeeded::default();
+    }
+    let files = wanted_files(tracker, moves, pins);
+    let written = files.iter().filter(|file| file.needs_writing).map(|file| {
+        let node = file.source.as_ref().and_then(|(inode, _)| tracker.nodes.get(inode));
+        file.version.size.max(node.map_or(0, |node| node.stamp.size))
+    });
+    let reused = reused_inodes(&files);
+    let lost = moves.values().filter(|delta| is_lost(delta, &reused));
+    let mut sizes: Vec<_> =
+        lost.filter_map(|delta| Some((delta.now.file()?.size, &delta.name))).collect();
+    sizes.sort_unstable_by(|one, other| other.cmp(one));
+    SpaceNeeded {
+        in_workspace: SPARE_BYTES + BYTES_PER_PATH * moves.len() as u64 + written.sum::<u64>(),
+        set_aside: sizes.iter().map(|(size, _)| size + BYTES_PER_PATH).sum(),
+        largest: sizes.iter().take(3).map(|(size, name)| (*size, name.to_path_buf())).collect(),
+    }
 }
 
 /// Whether another process holds a lock of the kind that SQLite and DuckDB use.
@@ -58,7 +82,6 @@ pub(crate) fn is_locked(root: &Root, path: &Path) -> bool {
 struct Restore<'a> {
     root: &'a Root,
     scratch: PathBuf,
-    aside: SetAside<'a>,
     journal: Journal,
     /// Folders that were given their owner's permissions for the work, with their modes.
     opened: Vec<(Name, u32)>,
@@ -91,7 +114,6 @@ impl<'a> Restore<'a> {
         Self {
             root,
             scratch: PathBuf::new(),
-            aside: SetAside::new(root),
             journal: Journal::new(),
             opened: Vec::new(),
             temporaries: Vec::new(),
@@ -99,20 +121,20 @@ impl<'a> Restore<'a> {
         }
     }
 
+    /// Returns the folder of what was set aside.
     fn prepare(
         &mut self,
         tracker: &mut Tracker,
         moves: &Moves,
         pins: &[Arc<Pin>],
-    ) -> io::Result<()> {
+    ) -> io::Result<Option<PathBuf>> {
         self.scratch = tracker.scratch.folder().map_err(at(Path::new(".takeback")))?.to_owned();
         self.open_folders(tracker, moves)?;
         let files = wanted_files(tracker, moves, pins);
         let mut staying = HashSet::new();
-        let mut reused = HashMap::new();
+        let reused = reused_inodes(&files);
         for file in &files {
             if let Some((inode, _)) = file.source {
-                reused.insert(inode, file.needs_writing);
                 staying
                     .extend(file.names.iter().filter(|name| inode_at(moves, name) == Some(inode)));
             }
@@ -149,7 +171,9 @@ impl<'a> Restore<'a> {
         }
         self.steps
             .extend(modes.iter().rev().map(|(&name, &mode)| Step::SetMode(name.clone(), mode)));
-        self.journal.write(self.root, &self.scratch)
+        self.journal.write(self.root, &self.scratch)?;
+        let lost = moves.values().filter(|delta| is_lost(delta, &reused));
+        self.root.set_aside(&lost.map(|delta| &*delta.name).collect::<Vec<_>>(), &tracker.set_aside)
     }
 
     fn open_folders(&mut self, tracker: &Tracker, moves: &Moves) -> io::Result<()> {
@@ -168,11 +192,10 @@ impl<'a> Restore<'a> {
         Ok(())
     }
 
-    /// `reused` holds the inodes that the restore keeps, and whether it writes to each.
     fn back_up(
         &mut self,
         tracker: &mut Tracker,
-        Delta { name, now, then, .. }: &Delta,
+        Delta { name, now, .. }: &Delta,
         stays: bool,
         reused: &HashMap<Inode, bool>,
     ) -> io::Result<Prior> {
@@ -180,7 +203,6 @@ impl<'a> Restore<'a> {
             State::Absent | State::Untracked => return Ok(Prior::Absent),
             State::Folder { mode } => return Ok(Prior::Folder { mode: *mode }),
             State::Symlink(target) => {
-                self.root.symlink(target, &self.aside.place_for(name)?)?;
                 return Ok(Prior::Symlink { target: target.as_os_str().into() });
             }
             State::File(file) => file,
@@ -189,16 +211,11 @@ impl<'a> Restore<'a> {
         let backup = if stays && is_written == Some(false) {
             None
         } else {
-            let survives = is_written == Some(false)
-                || then.file().is_some_and(|then| then.content.has_bytes_of(&file.content));
-            let is_temporary = survives || is_cache(name);
-            let place =
-                if is_temporary { self.temporary(tracker)? } else { self.aside.place_for(name)? };
-            // A link is free, but what is set aside must not change through another name.
-            if is_written != Some(true) && (is_temporary || self.root.stamp(name)?.links == 1) {
-                self.root.link_or_copy(name, &place)?;
-            } else {
+            let place = self.temporary(tracker)?;
+            if is_written == Some(true) {
                 self.root.copy(name, &place)?;
+            } else {
+                self.root.link_or_copy(name, &place)?;
             }
             Some(place.into())
         };
@@ -246,15 +263,14 @@ impl<'a> Restore<'a> {
     }
 
     /// Clears up after `prepare` failed.
-    fn abandon(&self, error: io::Error) -> io::Error {
-        self.remove_temporaries();
-        if let Some(folder) = &self.aside.folder {
-            let _ = self.root.remove_tree(folder);
+    fn abandon(&self) {
+        if !self.scratch.as_os_str().is_empty() {
+            let _ = Journal::discard(self.root, &self.scratch);
         }
+        self.remove_temporaries();
         for (name, mode) in self.opened.iter().rev() {
             let _ = self.root.set_mode(name, *mode);
         }
-        error
     }
 }
 
@@ -319,6 +335,24 @@ fn wanted_files<'a>(tracker: &Tracker, moves: &'a Moves, pins: &[Arc<Pin>]) -> V
             node.is_none_or(|node| !node.version.content.has_bytes_of(&file.version.content));
     }
     files
+}
+
+/// The inodes that the restore keeps, and whether it writes to each.
+fn reused_inodes(files: &[Wanted]) -> HashMap<Inode, bool> {
+    files.iter().filter_map(|file| Some((file.source.as_ref()?.0, file.needs_writing))).collect()
+}
+
+/// Whether what stands at the path now would be gone after the restore, and is worth keeping.
+fn is_lost(Delta { name, now, then, .. }: &Delta, reused: &HashMap<Inode, bool>) -> bool {
+    let survives = match now {
+        State::Symlink(_) => false,
+        State::File(file) => {
+            reused.get(&file.inode) == Some(&false)
+                || then.file().is_some_and(|then| then.content.has_bytes_of(&file.content))
+        }
+        _ => true,
+    };
+    !survives && !is_cache(name)
 }
 
 fn inode_at(moves: &Moves, name: &Path) -> Option<Inode> {

@@ -9,7 +9,9 @@ use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, Timespec, Timestamps};
 use rustix::io::Errno;
+use takeback_shared::set_aside::{self, Original};
 
+use crate::options::SetAside;
 use crate::stamp::{Stamp, Time};
 
 #[derive(Debug)]
@@ -111,6 +113,28 @@ impl Root {
 
     pub(crate) fn link_or_copy(&self, from: &Path, to: &Path) -> io::Result<()> {
         self.link(from, to).or_else(|_| self.copy(from, to))
+    }
+
+    pub(crate) fn read_link(&self, path: &Path) -> io::Result<PathBuf> {
+        let (folder, name) = self.parent(path)?;
+        read_link_in(folder, name)
+    }
+
+    /// Returns the folder of the copies, unless there was nothing to copy.
+    pub(crate) fn set_aside(&self, paths: &[&Path], to: &SetAside) -> io::Result<Option<PathBuf>> {
+        if paths.is_empty() {
+            return Ok(None);
+        }
+        let mut originals = paths.iter().map(|&path| {
+            let link = self.read_link(path).map(Original::Symlink);
+            let file = |_| self.force_open(path, OFlags::RDONLY).map(Original::File);
+            Ok((path.to_owned(), link.or_else(file).map_err(at(path))?))
+        });
+        to(&mut originals).map(Some)
+    }
+
+    pub(crate) fn flush(&self, paths: &[PathBuf]) -> io::Result<()> {
+        set_aside::flush(paths, |path| self.force_open(path, OFlags::RDONLY))
     }
 
     /// Removes a file, a symlink or an empty folder.

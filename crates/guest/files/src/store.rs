@@ -13,8 +13,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use rustix::fs::{self, FallocateFlags, Mode, OFlags};
 use takeback_shared::lock;
+use takeback_wire::Gap;
 
-use crate::report::Gap;
 use crate::root::Root;
 
 const CHUNK: u64 = 256 << 10;
@@ -173,7 +173,7 @@ impl Content {
 
     /// Makes `target` hold these bytes, writing only the chunks that differ.
     pub(crate) fn write_to(&self, target: &File) -> io::Result<()> {
-        let chunks = self.chunks().map_err(|gap| io::Error::other(gap.to_string()))?;
+        let chunks = self.chunks().map_err(|_| io::Error::from(io::ErrorKind::NotFound))?;
         target.set_len(chunks.iter().map(|chunk| chunk.length).sum())?;
         let mut comparer = Comparer::default();
         for (chunk, start) in chunks.iter().zip((0..).step_by(CHUNK as usize)) {

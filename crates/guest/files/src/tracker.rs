@@ -10,12 +10,13 @@ use std::mem;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use takeback_wire::Gap;
+
 use self::budget::Eviction;
 use self::clock::FileSystem;
 use self::visit::Depth;
 use crate::holders::held_for_writing;
-use crate::options::Options;
-use crate::report::Gap;
+use crate::options::{Options, SetAside};
 use crate::root::Root;
 use crate::scratch::{Pin, Scratch};
 use crate::stamp::{Inode, Stamp, Time};
@@ -33,6 +34,7 @@ pub(crate) struct Tracker {
     pub(crate) root: Arc<Root>,
     pub(crate) store: Arc<Store>,
     pub(crate) scratch: Scratch,
+    pub(crate) set_aside: SetAside,
     pub(crate) watcher: Watcher,
     pub(crate) timeline: Timeline,
     pub(crate) nodes: HashMap<Inode, Node>,
@@ -88,6 +90,7 @@ impl Tracker {
             blind_spots: Vec::new(),
             file_system,
             processes: options.processes,
+            set_aside: options.set_aside,
         };
         let mut pass = Pass { is_first: true, ..Pass::new(0, Author::Outside) };
         tracker.visit(&mut pass, &top(), Depth::Everything);

@@ -3,7 +3,7 @@
 use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 
-use takeback_wire::{Access, Refusal, Settings, SnapshotError};
+use takeback_wire::{Access, Link, Refusal, Settings, SnapshotError};
 
 use crate::files::Files;
 use crate::frozen::Freezer;
@@ -31,16 +31,18 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    pub(crate) fn new(
+    pub(crate) async fn new(
         settings: Settings,
         processes: Rc<Processes>,
         uplink: Rc<Uplink>,
+        host: Link,
     ) -> Result<Rc<Self>, Refusal> {
-        let workspace = Workspace::new(&settings.workspace)
-            .map_err(|error| Refusal::io(Access::Read, settings.workspace.display(), &error))?;
+        let unreadable = |error| Refusal::io(Access::Read, settings.workspace.display(), &error);
+        let workspace = Workspace::new(&settings).map_err(unreadable)?;
+        let files = Files::start(&settings, processes.clone(), host).await.map_err(unreadable)?;
         let freezer = Rc::new(Freezer::new(processes.clone()));
         Ok(Rc::new(Self {
-            files: Files::start(&settings, processes.clone()),
+            files,
             watchdog: Watchdog::start(settings.limits, processes.clone(), freezer.clone()),
             settings,
             workspace: Rc::new(workspace),

@@ -82,7 +82,7 @@ fn run(proxy: Option<std::net::TcpListener>) -> io::Result<()> {
             // As the first process we ignore it, since then only a cell can have sent it.
             _ = terminate.recv(), if !rustix::process::getpid().is_init() => {}
         }
-        supervisor.shut_down();
+        supervisor.shut_down().await;
         Ok(())
     });
     runtime.shutdown_background();

@@ -51,10 +51,10 @@ impl Supervisor {
         }
     }
 
-    pub(crate) fn shut_down(&self) {
+    pub(crate) async fn shut_down(&self) {
         self.processes.end_all();
         if let Some(Ok(sandbox)) = self.sandbox.get() {
-            sandbox.context.files.close();
+            sandbox.context.files.close().await;
         }
     }
 
@@ -66,7 +66,7 @@ impl Supervisor {
             }
             Request::Heartbeat => return channel.sender.answer(Ok(())).await,
             Request::Boot(settings) => {
-                self.sandbox.get_or_init(|| self.boot(settings)).await.clone()
+                self.sandbox.get_or_init(|| self.boot(settings, &link)).await.clone()
             }
             _ => self.sandbox.get().cloned().unwrap_or(Err(Refusal::NotBooted)),
         };
@@ -80,7 +80,9 @@ impl Supervisor {
             Request::Close { branch } => channel.sender.answer(sandbox.close(branch)).await,
             Request::Branches => channel.sender.answer(Ok(sandbox.branches())).await,
             Request::Tree => channel.sender.answer(Ok(context.tree.nodes())).await,
-            Request::Upload { path } => transfer::upload(context, &path, channel).await,
+            Request::Upload { path, overwrite } => {
+                transfer::upload(context, &path, overwrite, channel).await;
+            }
             Request::Download { path, offset, length } => {
                 transfer::download(&context.workspace, &path, offset, length, channel).await;
             }
@@ -145,7 +147,7 @@ impl Supervisor {
         }
     }
 
-    async fn boot(&self, settings: &Settings) -> Result<Rc<Sandbox>, Refusal> {
+    async fn boot(&self, settings: &Settings, host: &Link) -> Result<Rc<Sandbox>, Refusal> {
         let mut settings = settings.clone();
         let (uplink, processes) = (self.uplink.clone(), self.processes.clone());
         trace::start(uplink.clone(), settings.debug);
@@ -155,7 +157,7 @@ impl Supervisor {
             let failed = |error: io::Error| Refusal::ProxyNotStarted { error: error.to_string() };
             settings.environment.extend(variables.map_err(failed)?);
         }
-        Sandbox::start(Context::new(settings, processes, uplink)?).await
+        Sandbox::start(Context::new(settings, processes, uplink, host.clone()).await?).await
     }
 
     fn spawn(self: &Rc<Self>, work: impl Future<Output = ()> + 'static) {

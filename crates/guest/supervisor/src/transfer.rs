@@ -2,19 +2,20 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
+
+use takeback_wire::{Access, CHUNK_BYTES, Channel, Chunk, Event, Overwrite, Refusal, Uploaded};
 
 use super::context::Context;
-use super::workspace::{Replacement, Workspace};
-use takeback_wire::{Access, CHUNK_BYTES, Channel, Chunk, Event, FileInfo, Refusal};
+use super::workspace::{Workspace, file_info};
 
-pub(super) async fn upload(context: &Context, path: &str, mut channel: Channel) {
-    let result = match context.workspace.replace(path) {
-        Ok(replacement) => receive(context, path, replacement, &mut channel)
-            .await
-            .map_err(|error| Refusal::io(Access::Write, path, &error)),
-        Err(refusal) => Err(refusal),
-    };
+pub(super) async fn upload(
+    context: &Context,
+    path: &str,
+    overwrite: Overwrite,
+    mut channel: Channel,
+) {
+    let result = receive(context, path, overwrite, &mut channel).await;
     channel.sender.answer(result).await;
 }
 
@@ -50,27 +51,22 @@ pub(super) async fn download(
 async fn receive(
     context: &Context,
     path: &str,
-    mut replacement: Replacement,
+    overwrite: Overwrite,
     channel: &mut Channel,
-) -> io::Result<u64> {
-    let mut size = 0;
+) -> Result<Uploaded, Refusal> {
+    let cannot = |error: io::Error| Refusal::io(Access::Write, path, &error);
+    let replacement = context.workspace.replace(path)?;
     loop {
-        match channel.receiver.receive().await? {
-            (Chunk::More, bytes) => {
-                replacement.file.write_all(&bytes)?;
-                size += bytes.len() as u64;
-            }
-            (Chunk::End, _) => {
-                let name = context.workspace.relative(path);
-                return context
-                    .files
-                    .write_from_outside(name, || replacement.finish())
-                    .await
-                    .map(|()| size);
-            }
-            (Chunk::Failed(reason), _) => return Err(io::Error::other(reason)),
+        match channel.receiver.receive().await.map_err(cannot)? {
+            (Chunk::More, bytes) => replacement.file().write_all(&bytes).map_err(cannot)?,
+            (Chunk::End, _) => break,
+            (Chunk::Failed(reason), _) => return Err(cannot(io::Error::other(reason))),
         }
     }
+    let (name, set_aside) = (replacement.name.clone(), context.files.set_aside.clone());
+    let finish = move || replacement.finish(overwrite, &set_aside);
+    let uploaded = context.files.write_from_outside(name, finish).await.map_err(cannot)?;
+    uploaded.ok_or_else(|| Refusal::FileChanged { path: path.to_owned() })
 }
 
 /// Sends the file as long as it was at the start, however it grows.
@@ -80,10 +76,7 @@ async fn send(
     length: Option<u64>,
     channel: &mut Channel,
 ) -> io::Result<()> {
-    let found = file.metadata()?;
-    let modified_nanoseconds =
-        found.mtime().saturating_mul(1_000_000_000).saturating_add(found.mtime_nsec());
-    let info = FileInfo { size: found.len(), modified_nanoseconds, inode: found.ino() };
+    let info = file_info(&file.metadata()?);
     channel.sender.send(&Event::Answer(info), &[]).await?;
     let end = offset.saturating_add(length.unwrap_or(u64::MAX)).min(info.size);
     let mut buffer = vec![0; CHUNK_BYTES];

@@ -1,16 +1,18 @@
 //! Paths in `/app`, judged after resolving symlinks.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::fs::{self, File, Metadata};
+use std::io::{self, ErrorKind, Seek};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::OFlags;
+use takeback_shared::paths::resolve;
+use takeback_shared::set_aside::{Original, same_bytes};
+use takeback_wire::{Access, FileInfo, Overwrite, Refusal, Settings, Uploaded};
 use tempfile::NamedTempFile;
 
-use takeback_shared::paths::resolve;
-use takeback_wire::{Access, Refusal};
+use crate::files::SetAside;
 
 /// Holds images and long output.
 const OUR_FOLDER: &str = ".takeback";
@@ -18,19 +20,24 @@ const OUR_FOLDER: &str = ".takeback";
 #[derive(Clone)]
 pub(super) struct Workspace {
     root: PathBuf,
+    /// The copies in it can be read like the files of the workspace.
+    set_aside: PathBuf,
 }
 
 /// A file that replaces its target only once it is complete.
 pub(super) struct Replacement {
-    pub file: NamedTempFile,
+    /// The target, relative to the workspace.
+    pub name: PathBuf,
+    file: NamedTempFile,
     target: PathBuf,
     /// Both paths go through this descriptor, so a folder swapped for a symlink changes nothing.
     _folder: File,
 }
 
 impl Workspace {
-    pub(super) fn new(root: &Path) -> io::Result<Self> {
-        Ok(Self { root: root.canonicalize()? })
+    pub(super) fn new(settings: &Settings) -> io::Result<Self> {
+        let set_aside = settings.set_aside.path().clone();
+        Ok(Self { root: settings.workspace.canonicalize()?, set_aside })
     }
 
     pub(super) fn open(&self, path: &str) -> Result<File, Refusal> {
@@ -38,10 +45,7 @@ impl Workspace {
         if fs::metadata(&resolved).is_ok_and(|found| !found.is_file()) {
             return Err(not_a_file(path));
         }
-        // A pipe put here since the check would block an ordinary open for ever.
-        let flags = OFlags::NONBLOCK.bits() as i32;
-        let opened = File::options().read(true).custom_flags(flags).open(resolved);
-        let file = opened.map_err(|error| failed(path, &error))?;
+        let file = open_resolved(&resolved).map_err(|error| failed(path, &error))?;
         self.confirm(&file, path, Access::Read)?;
         Ok(file)
     }
@@ -82,9 +86,10 @@ impl Workspace {
         let file = tempfile::Builder::new()
             .prefix(".takeback-upload-")
             .tempfile_in(&through)
-            .map_err(cannot)?;
+            .map_err(|error| cannot(why_not_created(&error, &folder)))?;
         file.as_file().set_permissions(fs::Permissions::from_mode(mode)).map_err(cannot)?;
-        Ok(Replacement { file, target: through.join(name), _folder: folder })
+        let (target, name) = (through.join(name), self.relative(path));
+        Ok(Replacement { name, file, target, _folder: folder })
     }
 
     pub(super) fn remove(&self, path: &str) -> Result<(), Refusal> {
@@ -128,21 +133,82 @@ impl Workspace {
 
     fn judge(&self, path: &str, access: Access) -> Result<PathBuf, Refusal> {
         let resolved = resolve(&self.join(path)).map_err(|error| failed(path, &error))?;
-        if resolved.starts_with(&self.root) { Ok(resolved) } else { Err(outside(path, access)) }
+        if self.allows(&resolved, access) { Ok(resolved) } else { Err(outside(path, access)) }
+    }
+
+    fn allows(&self, real: &Path, access: Access) -> bool {
+        real.starts_with(&self.root) || access == Access::Read && real.starts_with(&self.set_aside)
     }
 
     /// A cell may have changed the path since it was judged, so look at what was really opened.
     fn confirm(&self, opened: &File, path: &str, access: Access) -> Result<(), Refusal> {
         match fs::read_link(through(opened)) {
-            Ok(real) if real.starts_with(&self.root) => Ok(()),
+            Ok(real) if self.allows(&real, access) => Ok(()),
             _ => Err(outside(path, access)),
         }
     }
 }
 
 impl Replacement {
-    pub(super) fn finish(self) -> io::Result<()> {
-        self.file.persist(self.target).map(drop).map_err(|failure| failure.error)
+    pub(super) fn file(&self) -> &File {
+        self.file.as_file()
+    }
+
+    /// Blocks. None if the target is not the file that `overwrite` expects.
+    pub(super) fn finish(
+        self,
+        overwrite: Overwrite,
+        to: &SetAside,
+    ) -> io::Result<Option<Uploaded>> {
+        let old = match open_resolved(&self.target) {
+            Err(error) if error.kind() == ErrorKind::NotFound => None,
+            old => Some(old?),
+        };
+        let old_info = old.as_ref().map(File::metadata).transpose()?.as_ref().map(file_info);
+        if matches!(overwrite, Overwrite::IfUnchanged(expected) if expected != old_info) {
+            return Ok(None);
+        }
+        let mut set_aside = None;
+        if let Some(mut old) = old {
+            // After a loss of power, the name must lead to one whole file or the other.
+            self.file().sync_data()?;
+            self.file().rewind()?;
+            if matches!(overwrite, Overwrite::SetAside) && !same_bytes(&old, self.file())? {
+                old.rewind()?;
+                let mut originals = std::iter::once(Ok((self.name.clone(), Original::File(old))));
+                let cannot =
+                    |error| io::Error::other(format!("it could not be set aside: {error}"));
+                set_aside = Some(to(&mut originals).map_err(cannot)?.join(&self.name));
+            }
+        }
+        let info = file_info(&self.file().metadata()?);
+        self.file.persist(&self.target).map_err(|failure| failure.error)?;
+        Ok(Some(Uploaded { info, set_aside }))
+    }
+}
+
+pub(super) fn file_info(found: &Metadata) -> FileInfo {
+    let modified_nanoseconds =
+        found.mtime().saturating_mul(1_000_000_000).saturating_add(found.mtime_nsec());
+    FileInfo { size: found.len(), modified_nanoseconds, inode: found.ino() }
+}
+
+/// A pipe put here since the path was judged would block an ordinary open for ever.
+fn open_resolved(path: &Path) -> io::Result<File> {
+    let flags = OFlags::NONBLOCK | OFlags::NOFOLLOW;
+    File::options().read(true).custom_flags(flags.bits() as i32).open(path)
+}
+
+/// The error of `tempfile` names a path under `/proc`, which means nothing to the caller.
+fn why_not_created(error: &io::Error, folder: &File) -> io::Error {
+    let user = rustix::process::geteuid().as_raw();
+    match folder.metadata().map(|found| found.uid()) {
+        Ok(owner) if owner != user && error.kind() == ErrorKind::PermissionDenied => {
+            io::Error::other(format!(
+                "its folder's owner is user {owner}, and cells run as user {user}"
+            ))
+        }
+        _ => error.kind().into(),
     }
 }
 

@@ -2,6 +2,8 @@
 //!
 //! Each entry has a lock file beside it, on which its users hold a shared lock. A killed server's
 //! locks go with it, so an entry whose lock can be taken exclusively is no longer in use.
+//!
+//! Only what takeback itself made expires. Users' files stay until someone asks for their removal.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
@@ -12,7 +14,7 @@ use std::time::Duration;
 use anyhow::Context;
 pub(crate) use takeback_shared::entry::{lock_path, remove_entry, remove_tree};
 
-const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+const MAX_ENVIRONMENT_AGE: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
 /// `$XDG_DATA_HOME/takeback`, by default `~/.local/share/takeback`.
 #[derive(Clone, Debug)]
@@ -22,18 +24,27 @@ pub struct DataFolder {
 
 /// The kinds of entry, each in a folder of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Shelf {
+pub(crate) enum Category {
     /// A sandbox's `/tmp`, home folder and package layer.
     Scratch,
     Workspaces,
     Environments,
+    /// For each workspace, a folder of the copies that were set aside from it.
+    SetAside,
+}
+
+/// A sandbox's `/app` on the host, and the folder that takes copies of the files replaced in it.
+pub(crate) struct Workspace {
+    pub path: PathBuf,
+    pub set_aside: Lease,
+    _lease: Option<Lease>,
 }
 
 /// Keeps an entry from being swept.
 #[derive(Debug)]
 pub(crate) struct Lease {
     path: PathBuf,
-    shelf: Shelf,
+    category: Category,
     lock: File,
 }
 
@@ -52,23 +63,47 @@ impl DataFolder {
         &self.root
     }
 
-    /// Removes what nobody uses and has been kept long enough, and returns its paths.
+    /// Takes the copies of the host's own files. No sandbox is shown it.
+    pub fn set_aside_from_host(&self) -> PathBuf {
+        self.folder(Category::SetAside).join("host")
+    }
+
+    /// Removes what takeback made and nobody uses any more, and returns its paths.
     pub fn sweep(&self) -> Vec<PathBuf> {
-        let mut removed = Vec::new();
-        for shelf in [Shelf::Scratch, Shelf::Workspaces, Shelf::Environments] {
-            for entry in fs::read_dir(self.root.join(shelf.name())).into_iter().flatten().flatten()
-            {
-                let lock = entry.path();
-                if lock.extension().is_some_and(|extension| extension == "lock") {
-                    let path = lock.with_extension("");
-                    let existed = path.exists();
-                    if retire(&path, shelf).unwrap_or(false) && existed {
-                        removed.push(path);
-                    }
+        let categories =
+            [Category::Scratch, Category::Workspaces, Category::Environments, Category::SetAside];
+        categories
+            .into_iter()
+            .flat_map(|category| self.expire(category, category.max_age()))
+            .collect()
+    }
+
+    /// Removes the default workspaces that no server has used for `age`, and returns their paths.
+    pub fn remove_workspaces(&self, age: Duration) -> Vec<PathBuf> {
+        self.expire(Category::Workspaces, age)
+    }
+
+    /// Removes the copies that were set aside at least `age` ago, and returns their folders.
+    pub fn remove_set_aside(&self, age: Duration) -> Vec<PathBuf> {
+        let batches = entries(&self.folder(Category::SetAside)).flat_map(|home| entries(&home));
+        let is_old = |batch: &Path| batch.metadata().and_then(age_of).is_ok_and(|its| its >= age);
+        batches.filter(|batch| is_old(batch) && remove_tree(batch).is_ok()).collect()
+    }
+
+    /// The bytes that default workspaces hold, and those that set-aside copies do.
+    pub fn size_of_users_files(&self) -> [u64; 2] {
+        [Category::Workspaces, Category::SetAside].map(|category| {
+            let mut bytes = 0;
+            let mut pending: Vec<_> =
+                entries(&self.folder(category)).filter(|at| at.is_dir()).collect();
+            while let Some(path) = pending.pop() {
+                match path.symlink_metadata() {
+                    Ok(found) if found.is_dir() => pending.extend(entries(&path)),
+                    found => bytes += found.map_or(0, |found| found.len()),
                 }
             }
-        }
-        removed
+            bytes
+        })
     }
 
     pub(crate) fn at(root: &Path) -> anyhow::Result<Self> {
@@ -79,10 +114,10 @@ impl DataFolder {
     }
 
     /// Makes or reopens an entry.
-    pub(crate) fn lease(&self, shelf: Shelf, name: &str) -> anyhow::Result<Lease> {
-        let path = self.root.join(shelf.name()).join(name);
+    pub(crate) fn lease(&self, category: Category, name: &str) -> anyhow::Result<Lease> {
+        let path = self.folder(category).join(name);
         let take = || loop {
-            make_private(&self.root.join(shelf.name()))?;
+            make_private(&self.folder(category))?;
             let lock = File::create(lock_path(&path))?;
             lock.lock_shared()?;
             // A sweep may have removed the lock file while this waited for it.
@@ -92,40 +127,56 @@ impl DataFolder {
             }
         };
         let lock = take().with_context(|| format!("cannot make '{}'", path.display()))?;
-        Ok(Lease { path, shelf, lock })
+        Ok(Lease { path, category, lock })
     }
 
     /// A fresh scratch folder. An earlier one for the same `id` may still be on its way out.
     pub(crate) fn scratch(&self, id: &str) -> anyhow::Result<Lease> {
-        self.lease(Shelf::Scratch, &format!("{id}-{:08x}", uuid::Uuid::new_v4().as_fields().0))
+        self.lease(Category::Scratch, &format!("{id}-{:08x}", uuid::Uuid::new_v4().as_fields().0))
     }
 
-    pub(crate) fn is_leased(&self, shelf: Shelf, name: &str) -> bool {
-        let lock = File::open(lock_path(&self.root.join(shelf.name()).join(name)));
+    pub(crate) fn is_leased(&self, category: Category, name: &str) -> bool {
+        let lock = File::open(lock_path(&self.folder(category).join(name)));
         lock.is_ok_and(|lock| lock.try_lock().is_err())
     }
 
-    /// The folder to show as `/app`, with a lease if it is one of ours.
-    pub(crate) fn workspace(
-        &self,
-        chosen: Option<&Path>,
-        id: &str,
-    ) -> anyhow::Result<(PathBuf, Option<Lease>)> {
-        let shelf = self.root.join(Shelf::Workspaces.name());
-        let name = match chosen {
-            None => id.into(),
-            Some(path) if path.parent() == Some(&shelf) => {
-                path.file_name().unwrap_or_default().to_string_lossy()
+    /// Without a `chosen` folder, it makes a default workspace.
+    pub(crate) fn workspace(&self, chosen: Option<&Path>, id: &str) -> anyhow::Result<Workspace> {
+        let default = |name: &str| {
+            self.lease(Category::Workspaces, name).map(|lease| (lease.path.clone(), Some(lease)))
+        };
+        let (path, lease) = match chosen {
+            None => default(id)?,
+            Some(path) if path.parent() == Some(&self.folder(Category::Workspaces)) => {
+                default(&path.file_name().unwrap_or_default().to_string_lossy())?
             }
             Some(path) => {
                 let path = fs::create_dir_all(path)
                     .and_then(|()| path.canonicalize())
                     .with_context(|| format!("cannot use '{}' as the workspace", path.display()))?;
-                return Ok((path, None));
+                (path, None)
             }
         };
-        let lease = self.lease(Shelf::Workspaces, &name)?;
-        Ok((lease.path.clone(), Some(lease)))
+        // Replies give paths under this name, so it must be the same in every release.
+        let digest =
+            ring::digest::digest(&ring::digest::SHA256, path.as_os_str().as_encoded_bytes());
+        let key = digest.as_ref()[..8].iter().fold(0, |key, &byte| key << 8 | u64::from(byte));
+        let set_aside = self.lease(Category::SetAside, &format!("{key:016x}"))?;
+        Ok(Workspace { path, set_aside, _lease: lease })
+    }
+
+    fn folder(&self, category: Category) -> PathBuf {
+        self.root.join(category.name())
+    }
+
+    fn expire(&self, category: Category, max_age: Duration) -> Vec<PathBuf> {
+        let locks =
+            entries(&self.folder(category)).filter(|at| at.extension() == Some("lock".as_ref()));
+        let is_removed = |path: &PathBuf| {
+            let existed = path.exists();
+            retire(path, category, max_age).unwrap_or(false) && existed
+        };
+        locks.map(|lock| lock.with_extension("")).filter(is_removed).collect()
     }
 }
 
@@ -138,32 +189,34 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         // Scratch is removed by whoever sees the sandbox's last process end.
-        if self.shelf != Shelf::Scratch && self.lock.unlock().is_ok() {
-            let _ = retire(&self.path, self.shelf);
+        if self.category != Category::Scratch && self.lock.unlock().is_ok() {
+            let _ = retire(&self.path, self.category, self.category.max_age());
         }
     }
 }
 
-impl Shelf {
+impl Category {
     fn name(self) -> &'static str {
         match self {
             Self::Scratch => "scratch",
             Self::Workspaces => "workspaces",
             Self::Environments => "environments",
+            Self::SetAside => "set-aside",
         }
     }
 
-    fn keeps(self, unused_for: Duration, holds_files: bool) -> bool {
+    /// How long an unused entry that holds files stays, if nobody asks for its removal.
+    fn max_age(self) -> Duration {
         match self {
-            Self::Scratch => false,
-            Self::Workspaces => holds_files && unused_for < 7 * DAY,
-            Self::Environments => holds_files && unused_for < 30 * DAY,
+            Self::Scratch => Duration::ZERO,
+            Self::Environments => MAX_ENVIRONMENT_AGE,
+            Self::Workspaces | Self::SetAside => Duration::MAX,
         }
     }
 }
 
-/// Removes an entry if it is unused and due, and says whether it did.
-fn retire(path: &Path, shelf: Shelf) -> io::Result<bool> {
+/// Removes an unused entry if it is empty or old enough, and says whether it did.
+fn retire(path: &Path, category: Category, max_age: Duration) -> io::Result<bool> {
     let mut lock = File::options().write(true).open(lock_path(path))?;
     if lock.try_lock().is_err() {
         return Ok(false);
@@ -172,15 +225,25 @@ fn retire(path: &Path, shelf: Shelf) -> io::Result<bool> {
     if lock.metadata()?.len() == 0 {
         lock.write_all(b"unused\n")?;
     }
-    let unused_for = lock.metadata()?.modified()?.elapsed().unwrap_or_default();
     let holds_files = match fs::read_dir(path) {
         Ok(entries) => entries.flatten().any(|entry| entry.file_name() != ".takeback"),
         Err(error) => error.kind() != io::ErrorKind::NotFound,
     };
-    if shelf.keeps(unused_for, holds_files) {
+    // Earlier releases kept their copies in the workspace.
+    let holds_copies =
+        category == Category::Workspaces && path.join(".takeback/set-aside").exists();
+    if (holds_files || holds_copies) && age_of(lock.metadata()?)? < max_age {
         return Ok(false);
     }
     remove_entry(path).map(|()| true)
+}
+
+fn age_of(found: fs::Metadata) -> io::Result<Duration> {
+    Ok(found.modified()?.elapsed().unwrap_or_default())
+}
+
+fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
 fn make_private(path: &Path) -> io::Result<()> {
@@ -189,8 +252,6 @@ fn make_private(path: &Path) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use std::time::SystemTime;
-
     use super::*;
 
     fn folder() -> (tempfile::TempDir, DataFolder) {
@@ -202,7 +263,7 @@ mod tests {
     #[test]
     fn scratch_is_swept_once_its_lease_is_gone() {
         let (_root, data) = folder();
-        let lease = data.lease(Shelf::Scratch, "a").unwrap();
+        let lease = data.lease(Category::Scratch, "a").unwrap();
         let path = lease.path().to_owned();
         assert!(data.sweep().is_empty());
         drop(lease);
@@ -212,32 +273,20 @@ mod tests {
     #[test]
     fn a_workspace_with_only_our_files_goes_at_once() {
         let (_root, data) = folder();
-        let (path, lease) = data.workspace(None, "a").unwrap();
-        fs::create_dir(path.join(".takeback")).unwrap();
-        drop(lease);
-        assert!(!path.exists());
-    }
-
-    #[test]
-    fn a_workspace_with_files_stays_for_seven_days() {
-        let (_root, data) = folder();
-        let (path, lease) = data.workspace(None, "a").unwrap();
-        fs::write(path.join("result.csv"), "1").unwrap();
-        drop(lease);
-        let lock = File::options().write(true).open(lock_path(&path)).unwrap();
-        lock.set_modified(SystemTime::now() - 6 * DAY).unwrap();
-        assert!(data.sweep().is_empty());
-        lock.set_modified(SystemTime::now() - 8 * DAY).unwrap();
-        assert_eq!(data.sweep(), [path]);
+        let workspace = data.workspace(None, "a").unwrap();
+        let paths = [workspace.path.clone(), workspace.set_aside.path().to_owned()];
+        fs::create_dir(workspace.path.join(".takeback")).unwrap();
+        drop(workspace);
+        assert!(!paths.iter().any(|path| path.exists()));
     }
 
     #[test]
     fn a_workspace_that_is_used_again_is_held_again() {
         let (_root, data) = folder();
-        let (path, first) = data.workspace(None, "a").unwrap();
-        let (again, _second) = data.workspace(Some(&path), "b").unwrap();
+        let first = data.workspace(None, "a").unwrap();
+        let again = data.workspace(Some(&first.path), "b").unwrap();
+        assert_eq!(again.path, first.path);
         drop(first);
-        assert_eq!(again, path);
-        assert!(path.exists());
+        assert!(again.path.exists() && again.set_aside.path().exists());
     }
 }

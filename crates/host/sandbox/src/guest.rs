@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use takeback_wire::SetAsideFolder;
 use takeback_wire::plan::USER;
 
 use crate::{Guest, PackageIndex, Settings};
@@ -10,6 +11,8 @@ pub(crate) const PROGRAM: &str = "/opt/takeback/bin/takeback";
 pub(crate) const ENVIRONMENT: &str = "/opt/takeback/environment";
 pub(crate) const LAYER: &str = "/opt/takeback/python";
 pub(crate) const CERTIFICATES: &str = "/opt/takeback/certificates.pem";
+/// Where a sandbox that has no folder of the host's keeps its set-aside copies.
+pub(crate) const POD_SET_ASIDE: &str = "/set-aside";
 pub(crate) const HOME: &str = "/home/takeback";
 
 const SYSTEM_PROGRAMS: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -70,6 +73,7 @@ impl Places {
         Guest {
             python: self.layer.join("bin/python"),
             workspace: workspace.to_owned(),
+            set_aside: SetAsideFolder::Pod(POD_SET_ASIDE.into()),
             environment,
         }
     }

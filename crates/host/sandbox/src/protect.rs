@@ -67,6 +67,14 @@ pub(crate) fn all_covers(
     Ok(all)
 }
 
+/// Shows cells their set-aside copies under the host's own path, so that the one path in a reply
+/// serves the agent and the person. None where that path lies in the workspace or under a cover.
+pub(crate) fn show_set_aside(folder: &Path, covers: &[Cover]) -> Option<Bind> {
+    let mut taken =
+        covers.iter().map(|cover| &*cover.guest).chain([crate::GUEST_WORKSPACE.as_ref()]);
+    (!taken.any(|outer| folder.starts_with(outer))).then(|| Bind::read_only(folder, folder))
+}
+
 /// The mounts that protect `paths` within one bind, outermost first. Paths must be resolved.
 pub(crate) fn covers(bind: &Bind, paths: &[(PathBuf, Protection)]) -> anyhow::Result<Vec<Cover>> {
     let mut wanted: BTreeMap<&Path, Protection> = BTreeMap::new();

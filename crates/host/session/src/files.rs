@@ -1,6 +1,6 @@
 //! Files in a session's workspace. They stream, so their size does not matter.
 
-use takeback_wire::{CHUNK_BYTES, Chunk, FileInfo, Request, size};
+use takeback_wire::{CHUNK_BYTES, Chunk, FileInfo, Overwrite, Request, Uploaded, size};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::exchange::Exchange;
@@ -14,9 +14,18 @@ pub struct Download {
 }
 
 impl Session {
-    /// Replaces the file only once all of `source` has arrived. Returns the size.
-    pub async fn upload(&self, path: &str, mut source: impl AsyncRead + Unpin) -> Result<u64> {
-        let request = Request::Upload { path: path.to_owned() };
+    /// Replaces the file only once all of `source` has arrived, and the old one is set aside.
+    pub async fn upload(&self, path: &str, source: impl AsyncRead + Unpin) -> Result<Uploaded> {
+        self.write_file(path, source, Overwrite::SetAside).await
+    }
+
+    pub async fn write_file(
+        &self,
+        path: &str,
+        mut source: impl AsyncRead + Unpin,
+        overwrite: Overwrite,
+    ) -> Result<Uploaded> {
+        let request = Request::Upload { path: path.to_owned(), overwrite };
         let mut exchange = self.request(&request).await?;
         let (mut buffer, mut sent) = (vec![0; CHUNK_BYTES], 0);
         loop {

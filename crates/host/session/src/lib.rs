@@ -35,5 +35,6 @@ pub use session::Session;
 pub use spec::Spec;
 pub use takeback_wire::{Difference, list, size};
 pub use wording::failure::{Cause, Failure};
+pub use wording::files::{file_name, no_history, set_aside_note};
 pub use wording::refusal::{Reason, Refusal};
 pub use wording::state::Restored;

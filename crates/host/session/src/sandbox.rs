@@ -56,7 +56,8 @@ impl Sandbox {
         let Launched { reader, writer, guest, host_workspace, guard } = launched;
         let (link, streams) = Link::start(reader, writer, Side::Host);
         let notes = Notes::default();
-        tokio::spawn(Streams::new(id.clone(), spec.network.clone(), notes.clone()).serve(streams));
+        let (network, set_aside) = (spec.network.clone(), guest.set_aside.clone());
+        tokio::spawn(Streams::new(id.clone(), network, notes.clone(), set_aside).serve(streams));
         let connection = Connection::greet(link, spec.heartbeat_timeout).await?;
 
         match spec.preload.as_slice() {
@@ -66,6 +67,7 @@ impl Sandbox {
         let boot = Request::Boot(Box::new(Settings {
             python: guest.python,
             workspace: guest.workspace,
+            set_aside: guest.set_aside,
             environment: guest.environment,
             binds: spec.binds.clone(),
             proxy: spec.network.is_some(),

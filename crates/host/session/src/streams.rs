@@ -5,7 +5,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use takeback_sandbox::network::{self, Rules};
-use takeback_wire::{Header, Level, LogLine, MAX_STREAMS, Receiver, Stream, StreamKind};
+use takeback_wire::{
+    Header, Level, LogLine, MAX_STREAMS, Receiver, SetAsideFolder, Stream, StreamKind, set_aside,
+};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
@@ -18,13 +20,27 @@ pub(crate) struct Streams {
     sandbox: String,
     network: Option<Arc<Rules>>,
     notes: Notes,
+    /// Locked while copies arrive, so that a guest can keep only one thread busy.
+    set_aside: tokio::sync::Mutex<SetAsideFolder>,
     /// When this period of the log began, and how many lines have come in it.
     logged: Mutex<(Instant, u32)>,
 }
 
 impl Streams {
-    pub(crate) fn new(sandbox: String, network: Option<Arc<Rules>>, notes: Notes) -> Arc<Self> {
-        Arc::new(Self { sandbox, network, notes, logged: Mutex::new((Instant::now(), 0)) })
+    pub(crate) fn new(
+        sandbox: String,
+        network: Option<Arc<Rules>>,
+        notes: Notes,
+        set_aside: SetAsideFolder,
+    ) -> Arc<Self> {
+        let set_aside = set_aside.into();
+        Arc::new(Self {
+            sandbox,
+            network,
+            notes,
+            set_aside,
+            logged: Mutex::new((Instant::now(), 0)),
+        })
     }
 
     pub(crate) async fn serve(self: Arc<Self>, mut streams: mpsc::UnboundedReceiver<Stream>) {
@@ -50,6 +66,13 @@ impl Streams {
                 })
                 .await;
                 Ok(())
+            }
+            StreamKind::SetAside => {
+                let turn = self.set_aside.lock().await;
+                let SetAsideFolder::Host(home) = turn.clone() else { return Ok(()) };
+                let runtime = tokio::runtime::Handle::current();
+                tokio::task::spawn_blocking(move || set_aside::receive(&runtime, stream, &home))
+                    .await?
             }
             StreamKind::Log => loop {
                 self.log(Receiver(&mut stream).receive_small().await?);

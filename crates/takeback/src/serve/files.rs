@@ -10,6 +10,7 @@ use axum::response::Response;
 use futures::{TryStreamExt, stream};
 use serde_json::{Value, json};
 use takeback_session::Session;
+use takeback_wire::Uploaded;
 use tokio_util::io::StreamReader;
 
 use super::refusal::Refusal;
@@ -43,10 +44,15 @@ pub(super) async fn upload(
             io::Error::other(senders_fault.get_or_init(|| refusal).message.clone())
         });
         let uploaded = session.upload(path, StreamReader::new(blocks)).await;
-        match senders_fault.into_inner() {
-            Some(refusal) => Err(refusal),
-            None => Ok(Json(json!({"relpath": path, "bytes": uploaded?}))),
+        if let Some(refusal) = senders_fault.into_inner() {
+            return Err(refusal);
         }
+        let Uploaded { info, set_aside } = uploaded?;
+        let mut answer = json!({"relpath": path, "bytes": info.size});
+        if let Some(copy) = set_aside {
+            answer["set_aside"] = copy.to_string_lossy().into();
+        }
+        Ok(Json(answer))
     };
     dispatch("upload_file", &transfer, receive).await
 }

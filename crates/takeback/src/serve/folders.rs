@@ -82,16 +82,20 @@ pub(super) async fn upload(
     let names = &check_names(names)?;
     let receive = |session: Session| async move {
         let mut file = tokio::fs::File::from_std(file);
+        let mut answer = json!({"relpath": relpath, "files": names.len(), "left_out": left_out});
         for (done, (name, (start, size))) in names.iter().zip(spans).enumerate() {
             file.seek(SeekFrom::Start(start)).await.map_err(Refusal::internal)?;
             let uploaded = session.upload(&join(relpath, name), (&mut file).take(size)).await;
-            uploaded.map_err(|error| {
+            let uploaded = uploaded.map_err(|error| {
                 let message =
                     format!("{error}\nWritten before it: {done} of {} files.", names.len());
                 Refusal::new(Refusal::from(error).status, message)
             })?;
+            if let Some(copy) = uploaded.set_aside {
+                answer["set_aside"][name] = copy.to_string_lossy().into();
+            }
         }
-        Ok(Json(json!({"relpath": relpath, "files": names.len(), "left_out": left_out})))
+        Ok(Json(answer))
     };
     dispatcher.transfer("upload_file", relpath, Some(names), handle, receive).await
 }

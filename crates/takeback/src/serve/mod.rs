@@ -66,6 +66,7 @@ async fn serve(ServeOptions { http, shared }: ServeOptions) -> anyhow::Result<()
     } else {
         tracing::info!("Clients must send the bearer token in {}", token_file.path.display());
     }
+    http.keep_workspaces.map(crate::cleanup::keep_workspaces_for).transpose()?;
     // A running sandbox cannot be given a grant's own folder, nor a pod a session's name.
     let is_specific = app.keeps_sessions() || (has_grants && app.workspace.is_some());
     let warm = if is_specific { 0 } else { http.pool };

@@ -38,6 +38,9 @@ pub(super) struct HttpOptions {
     /// End a sandbox after this long without a call, such as 90s, 30m or 12h. 0 is never.
     #[arg(long, value_name = "TIME", default_value = "1h", value_parser = duration)]
     pub idle_timeout: Duration,
+    /// Remove default workspaces that have been unused for this long, and set-aside copies of this age, such as 7d. Default: they stay.
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub keep_workspaces: Option<Duration>,
     /// The most sandboxes of all grants together. The pool comes on top.
     #[arg(long, value_name = "COUNT", default_value_t = 256, value_parser = clap::value_parser!(u32).range(1..))]
     pub max_total_sessions: u32,

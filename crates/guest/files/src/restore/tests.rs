@@ -1,8 +1,11 @@
 use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 
+use takeback_shared::set_aside::{Batch, Original};
+use takeback_wire::FileNote;
+
 use super::*;
-use crate::options::Options;
+use crate::options::{Options, SetAside};
 use crate::timeline::Author;
 
 #[test]
@@ -19,13 +22,13 @@ fn a_restore_cut_short_after_any_step_is_reversed_at_the_next_start() {
             break;
         };
         steps.iter().for_each(|step| step.run(&root).unwrap());
-        assert!(crate::journal::recover(&root).is_empty(), "its process is still alive");
+        assert!(recover(&root).is_empty(), "its process is still alive");
         drop(tracker);
 
-        let notes = crate::journal::recover(&root);
-        assert!(notes[0].contains("has been reversed"), "{notes:?}");
+        let notes = recover(&root);
+        assert!(matches!(notes[..], [FileNote::Reversed { .. }]), "{notes:?}");
         assert_eq!(listing(folder.path()), before, "after {steps_done} steps");
-        assert!(crate::journal::recover(&root).is_empty());
+        assert!(recover(&root).is_empty());
     }
 }
 
@@ -38,9 +41,9 @@ fn an_edit_made_after_the_interruption_is_set_aside() {
     drop(tracker);
     fs::write(folder.path().join("edited"), "a person's work").unwrap();
 
-    let note = crate::journal::recover(&root).remove(0);
-    let place = note.rsplit(' ').next().unwrap().trim_end_matches('.');
-    assert_eq!(fs::read(folder.path().join(place).join("edited")).unwrap(), b"a person's work");
+    let note = recover(&root).remove(0);
+    let FileNote::Reversed { set_aside: Some(place) } = note else { panic!("{note:?}") };
+    assert_eq!(fs::read(place.join("edited")).unwrap(), b"a person's work");
 }
 
 #[test]
@@ -50,13 +53,18 @@ fn a_step_that_fails_reverses_the_others() {
     moves[Path::new("edited")].then.file().unwrap().content.evict();
     let before = listing(folder.path());
     let error = apply(&mut tracker, &moves, &[]).unwrap_err();
-    assert!(error.to_string().starts_with("edited: "), "{error}");
+    assert!(
+        matches!(&error, Unavailable::Failed(text) if text.starts_with("edited: ")),
+        "{error:?}"
+    );
     assert_eq!(listing(folder.path()), before);
 }
 
 fn changed_tree(top: &Path) -> (Tracker, Moves) {
-    let mut tracker =
-        Tracker::scan(Arc::new(Root::new(top).unwrap()), Options::new(1 << 20, Vec::new));
+    let mut tracker = Tracker::scan(
+        Arc::new(Root::new(top).unwrap()),
+        Options::new(1 << 20, set_aside_in(top), Vec::new),
+    );
     fs::create_dir(top.join("folder")).unwrap();
     for name in ["edited", "deleted", "renamed", "folder/inner", "becomes-folder"] {
         fs::write(top.join(name), name).unwrap();
@@ -96,4 +104,25 @@ fn listing(folder: &Path) -> BTreeMap<PathBuf, String> {
         found.insert(path, format!("{:o} {what}", metadata.mode()));
     }
     found
+}
+
+fn recover(root: &Root) -> Vec<FileNote> {
+    crate::journal::recover(root, &set_aside_in(&root.path))
+}
+
+/// Keeps the copies in a part of the workspace that has no history.
+fn set_aside_in(folder: &Path) -> SetAside {
+    let home = folder.join(".takeback/kept");
+    Arc::new(move |originals| {
+        let mut batch = Batch::new(&home)?;
+        for original in originals {
+            match original? {
+                (path, Original::Symlink(target)) => batch.add_symlink(&path, &target)?,
+                (path, Original::File(mut file)) => {
+                    batch.add_file(&path, 0o644, None, |copy| std::io::copy(&mut file, copy))?;
+                }
+            }
+        }
+        batch.finish()
+    })
 }

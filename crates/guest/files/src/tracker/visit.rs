@@ -7,10 +7,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use rustix::fs::{FileType, OFlags};
+use takeback_wire::Gap;
 
 use super::budget::Eviction;
 use super::{MAX_PATHS, Node, Pass, Tracker};
-use crate::report::Gap;
 use crate::root::{is_missing, list, open_in, read_link_in, stamp_in};
 use crate::rules;
 use crate::stamp::Stamp;

@@ -5,7 +5,8 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use takeback_files::{Gap, History, Obstacle, Options, Point, Restored, Unavailable};
+use takeback_files::{History, Options, Point, Restored};
+use takeback_wire::{Gap, Obstacle, Unavailable};
 
 use crate::{map, open, start};
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use takeback_wire::{Loss, Note, Restored};
+use takeback_wire::{FileNote, Loss, Note, Refusal, Restored};
 
 use super::live::Branch;
 use crate::state::State;
@@ -18,11 +18,17 @@ impl Branch {
     pub(super) async fn end_writing(&mut self) {
         let Some((moment, notes)) = self.author.end().await else { return };
         self.states.present.borrow_mut().state.files.get_or_insert(moment);
-        notes.into_iter().for_each(|sentence| self.note(Note::Files { sentence }));
+        notes.into_iter().for_each(|note| self.note(Note::Files { note }));
+    }
+
+    /// Runs before the kernel is killed, so that a refusal leaves memory as it is too.
+    pub(super) async fn require_room_for_files(&self, target: &State) -> Result<(), Refusal> {
+        let Some(moment) = target.files.clone() else { return Ok(()) };
+        self.author.shortfall(moment).await.map(Refusal::NoRoomToRestore).map_or(Ok(()), Err)
     }
 
     /// Runs after the old kernel is killed and before a snapshot wakes, which checks its files.
-    pub(super) async fn take_back_files(&mut self, target: &State) -> Vec<String> {
+    pub(super) async fn take_back_files(&mut self, target: &State) -> Vec<FileNote> {
         if let Some(dying) = self.wait_for_dying().await {
             // Its subprocesses were killed too, and may be in a last write or hold a lock.
             let deadline = Instant::now() + Duration::from_secs(2);

@@ -25,6 +25,7 @@ impl Branch {
         let extras = Extras { list_names: true, files, ..Extras::default() };
         if steps == 0 && files {
             self.settle().await?;
+            self.require_room_for_files(&self.present()).await?;
             return self.go_back(self.present(), extras).await;
         }
         if steps == 0 {
@@ -32,13 +33,18 @@ impl Branch {
         }
         // Until it has reported, a new snapshot looks like a subprocess.
         let _ = self.present().snapshot().await;
-        let (index, target) = {
+        let target = {
             let path = self.states.steps();
             let (reach, oldest) = (path.len(), path.front().map(|state| state.label));
             let too_far = Refusal::UndoTooFar { steps, reach, oldest };
             let index = reach.checked_sub(steps).ok_or(too_far)?;
-            (index, path[index].clone())
+            path[index].clone()
         };
+        if files {
+            self.require_room_for_files(&target).await?;
+        }
+        // The oldest steps may have been dropped meanwhile, to free memory.
+        let index = self.states.steps().len().saturating_sub(steps);
         self.states.steps().truncate(index);
         self.go_back(target, extras).await
     }
@@ -59,6 +65,9 @@ impl Branch {
             return Ok(Restored { state: id, label: Some(label), losses, ..Restored::default() });
         }
         let target = self.states.at(point).await?.pinned();
+        if files {
+            self.require_room_for_files(&target).await?;
+        }
         // The state that an undo of this restore comes back to.
         self.refresh().await?;
         self.states.record_step(self.states.present_with_files().await);

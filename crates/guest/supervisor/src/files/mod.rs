@@ -1,24 +1,34 @@
 //! The workspace's history, kept off the main thread whenever it has work to do.
 
-mod wording;
+mod set_aside;
+mod summary;
 
 use std::collections::HashSet;
+use std::io;
 use std::path::PathBuf;
 use std::rc::Rc;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
-pub(super) use takeback_files::Point as Moment;
 use takeback_files::{History, Options};
+pub(super) use takeback_files::{Point as Moment, SetAside};
+use takeback_shared::lock;
+use takeback_wire::{
+    FileChanges, FileNote, Link, Loss, Restored, Settings, Shortfall, Unavailable,
+};
 
 use super::processes::{Processes, children};
-use takeback_wire::{FileChanges, Loss, Restored, Settings};
 
 pub(super) struct Files {
+    pub set_aside: SetAside,
     history: History,
     budget: u64,
+    /// The workspace, and the folder of set-aside copies.
+    folders: (PathBuf, PathBuf),
     processes: Rc<Processes>,
     /// A copy of the snapshots' pids, for the thread that looks for open files.
     frozen: Arc<Mutex<HashSet<i32>>>,
+    /// Each job on another thread holds a clone.
+    jobs: Arc<()>,
 }
 
 /// One branch's part in the history.
@@ -29,15 +39,23 @@ pub(super) struct Author {
 }
 
 impl Files {
-    pub(super) fn start(settings: &Settings, processes: Rc<Processes>) -> Rc<Self> {
+    pub(super) async fn start(
+        settings: &Settings,
+        processes: Rc<Processes>,
+        host: Link,
+    ) -> io::Result<Rc<Self>> {
         let budget = settings.limits.file_history_bytes;
-        let frozen = Arc::<Mutex<HashSet<i32>>>::default();
-        let skipped = frozen.clone();
-        let options = Options::new(budget, move || {
-            descendants(&skipped.lock().unwrap_or_else(PoisonError::into_inner).clone())
+        let (frozen, jobs) = (Arc::<Mutex<HashSet<i32>>>::default(), Arc::default());
+        let set_aside = set_aside::connect(&settings.set_aside, host)?;
+        let (skipped, workspace) = (frozen.clone(), settings.workspace.clone());
+        let options = Options::new(budget, set_aside.clone(), move || {
+            let skipped = lock(&skipped).clone();
+            descendants(&skipped)
         });
-        let history = History::start(&settings.workspace, options);
-        Rc::new(Self { history, budget, processes, frozen })
+        let folders = (workspace.clone(), settings.set_aside.path().clone());
+        let history =
+            tokio::task::spawn_blocking(move || History::start(&workspace, options)).await?;
+        Ok(Rc::new(Self { set_aside, history, budget, folders, processes, frozen, jobs }))
     }
 
     pub(super) fn author(self: &Rc<Self>, id: u64) -> Author {
@@ -45,12 +63,12 @@ impl Files {
     }
 
     pub(super) async fn now(&self) -> Moment {
-        self.glance(History::point).await
+        self.inline_if_quiet(History::point).await
     }
 
     pub(super) async fn between(&self, old: Option<Moment>, new: Option<Moment>) -> FileChanges {
         let Some((old, new)) = old.zip(new) else { return FileChanges::default() };
-        wording::changes(self.work(move |history| history.between(&old, &new)).await)
+        self.on_thread(move |history| summary::diff(history.between(&old, &new))).await
     }
 
     /// What `write` does to `path` is a person's change, even in the middle of a cell.
@@ -59,31 +77,39 @@ impl Files {
         path: PathBuf,
         write: impl FnOnce() -> T + Send + 'static,
     ) -> T {
-        self.work(move |history| history.write_from_outside(&path, write)).await
+        self.on_thread(move |history| history.write_from_outside(&path, write)).await
     }
 
     pub(super) async fn exempt(&self, path: PathBuf) {
-        self.work(move |history| history.exempt(&path)).await;
+        self.on_thread(move |history| history.exempt(&path)).await;
     }
 
     /// Waits for a restore that is under way.
-    pub(super) fn close(&self) {
-        self.history.close();
+    pub(super) async fn close(&self) {
+        self.on_thread(History::close).await;
     }
 
-    /// Changing threads would cost a cell that touches no file more than the history does.
-    async fn glance<T: Send + 'static>(
+    /// Changing threads would cost a cell that touches no file more than the history does. But the
+    /// main thread must never wait for a job, which may need it to send copies to the host.
+    async fn inline_if_quiet<T: Send + 'static>(
         &self,
         job: impl FnOnce(&History) -> T + Send + 'static,
     ) -> T {
-        if self.history.is_quiet() { job(&self.history) } else { self.work(job).await }
+        let is_quiet = Arc::strong_count(&self.jobs) == 1 && self.history.is_quiet();
+        if is_quiet { job(&self.history) } else { self.on_thread(job).await }
     }
 
-    async fn work<T: Send + 'static>(&self, job: impl FnOnce(&History) -> T + Send + 'static) -> T {
-        *self.frozen.lock().unwrap_or_else(PoisonError::into_inner) = self.processes.frozen_pids();
-        let history = self.history.clone();
-        let done = tokio::task::spawn_blocking(move || job(&history)).await;
-        done.unwrap_or_else(|failure| std::panic::resume_unwind(failure.into_panic()))
+    async fn on_thread<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&History) -> T + Send + 'static,
+    ) -> T {
+        *lock(&self.frozen) = self.processes.frozen_pids();
+        let (history, token) = (self.history.clone(), self.jobs.clone());
+        let done = tokio::task::spawn_blocking(move || {
+            let _token = token;
+            job(&history)
+        });
+        done.await.unwrap_or_else(|failure| std::panic::resume_unwind(failure.into_panic()))
     }
 }
 
@@ -92,37 +118,51 @@ impl Author {
     pub(super) async fn begin(&mut self) -> Moment {
         let id = self.id;
         self.is_writing = true;
-        self.files.glance(move |history| history.begin(id)).await
+        self.files.inline_if_quiet(move |history| history.begin(id)).await
     }
 
     /// Returns the moment after the changes, and notes on what the history could not keep.
-    pub(super) async fn end(&mut self) -> Option<(Moment, Vec<String>)> {
+    pub(super) async fn end(&mut self) -> Option<(Moment, Vec<FileNote>)> {
         if !std::mem::take(&mut self.is_writing) {
             return None;
         }
         let id = self.id;
-        let (moment, coverage) = self.files.glance(move |history| history.end(id)).await;
-        Some((moment, wording::coverage(coverage, self.files.budget)))
+        let (moment, coverage) = self.files.inline_if_quiet(move |history| history.end(id)).await;
+        Some((moment, summary::coverage(coverage, self.files.budget)))
     }
 
-    /// Returns the sentences of a reply.
-    pub(super) async fn restore(&self, moment: Moment) -> Vec<String> {
-        let id = self.id;
-        wording::restored(self.files.work(move |history| history.restore(id, &moment)).await)
+    /// The disk space that a restore to `moment` lacks, if it lacks any.
+    pub(super) async fn shortfall(&self, moment: Moment) -> Option<Shortfall> {
+        let (id, (workspace, copies)) = (self.id, self.files.folders.clone());
+        let measure = move |history: &History| {
+            set_aside::shortfall(history.space_needed(id, &moment).ok()?, &workspace, &copies)
+        };
+        self.files.on_thread(measure).await
+    }
+
+    pub(super) async fn restore(&self, moment: Moment) -> Vec<FileNote> {
+        let (id, target) = (self.id, moment.clone());
+        let restore = move |history: &History| history.restore(id, &target).map(summary::restored);
+        match self.files.on_thread(restore).await {
+            Ok(notes) => notes,
+            Err(cause) => {
+                let shortfall = self.shortfall(moment).await.map(FileNote::NoRoom);
+                [FileNote::NotTakenBack(cause)].into_iter().chain(shortfall).collect()
+            }
+        }
     }
 
     /// Adds the files that differ from `moment` to what was not restored.
     pub(super) async fn name_differences(&self, moment: Moment, restored: &mut Restored) {
         let id = self.id;
-        match self.files.glance(move |history| history.since(id, &moment)).await {
+        match self.files.inline_if_quiet(move |history| history.since(id, &moment)).await {
             Ok(differences) => {
-                let clauses = wording::not_restored(&differences).into_iter();
-                restored.losses.extend(clauses.map(|clause| Loss::File { clause }));
+                let (changes, count) = summary::changes(&differences);
+                restored.losses.extend(changes.into_iter().map(Loss::File));
+                restored.losses.extend((count > 0).then_some(Loss::MoreFiles { count }));
             }
-            Err(_) if self.files.budget == 0 => {}
-            Err(cause) => restored
-                .files
-                .push(format!("Files may differ, but there is no history of them: {cause}.")),
+            Err(Unavailable::Disabled) => {}
+            Err(cause) => restored.files.push(FileNote::MayDiffer(cause)),
         }
     }
 }

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, ensure};
 
 use crate::DataFolder;
-use crate::data::{Lease, Shelf};
+use crate::data::{Category, Lease};
 use crate::python::digest;
 
 pub(super) const MISSING: &str = "cannot run `docker`; install Docker, or use --sandbox local";
@@ -42,7 +42,7 @@ pub(super) fn remove_leftovers(data: &DataFolder) -> anyhow::Result<Vec<String>>
     let filter = format!("name={prefix}");
     let names = output(&["ps", "--all", "--filter", &filter, "--format", "{{.Names}}"])?;
     let is_left = |name: &&str| {
-        name.strip_prefix(&prefix).is_some_and(|entry| !data.is_leased(Shelf::Scratch, entry))
+        name.strip_prefix(&prefix).is_some_and(|entry| !data.is_leased(Category::Scratch, entry))
     };
     let removed = |name: &&str| output(&["rm", "--force", "--volumes", name]).is_ok();
     Ok(names.lines().filter(is_left).filter(removed).map(str::to_owned).collect())

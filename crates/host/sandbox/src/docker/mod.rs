@@ -17,6 +17,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use futures::future::BoxFuture;
+use takeback_wire::SetAsideFolder;
 use takeback_wire::plan::{self, Plan, Task, Walls};
 use tokio::io::{AsyncReadExt, BufReader};
 use tokio::process::Command;
@@ -88,14 +89,16 @@ impl Docker {
 
     async fn start(&self, request: Request) -> anyhow::Result<Launched> {
         let image = self.image(&request.report).await?;
-        let (workspace, lease) = self.data.workspace(request.workspace.as_deref(), &request.id)?;
+        let workspace = self.data.workspace(request.workspace.as_deref(), &request.id)?;
         let container = Container::reserve(&self.data, &request.id)?;
-        let binds = self.binds(&workspace);
+        let mut binds = self.binds(&workspace.path);
         let covers = protect::all_covers(
             &binds,
             &protect::paths(&self.settings, &self.data, &self.program),
         )?;
-        let (user, group) = account::choose(&workspace)?;
+        let set_aside = workspace.set_aside.path().to_owned();
+        binds.extend(protect::show_set_aside(&set_aside, &covers));
+        let (user, group) = account::choose(&workspace.path)?;
         if user == account::STAND_IN {
             for bind in binds.iter().filter(|bind| bind.writable) {
                 account::admit_stand_in(&bind.host)?;
@@ -111,6 +114,8 @@ impl Docker {
         let mut child = Command::from(cli::docker(&["run", "--name", &container.name]))
             .args(options(&self.settings))
             .arg(format!("--user={user}:{group}"))
+            // An image's own /root is closed to cells, who must pass through it to their copies.
+            .args((user != 0 && set_aside.starts_with("/root")).then_some("--tmpfs=/root:mode=755"))
             .args(mounts(&binds, &covers, container.lease.path())?)
             .arg(format!("--env={}={}", plan::VARIABLE, serde_json::to_string(&Task::Start(plan))?))
             .args(["--entrypoint", guest::PROGRAM, &image.id, "enter-sandbox"])
@@ -147,9 +152,9 @@ impl Docker {
         Ok(Launched {
             reader: Box::new(reader),
             writer: Box::new(writer),
-            guest: self.guest(image),
-            host_workspace: Some(workspace),
-            guard: Box::new((watch, container, child, lease)),
+            guest: Guest { set_aside: SetAsideFolder::Host(set_aside), ..self.guest(image) },
+            host_workspace: Some(workspace.path.clone()),
+            guard: Box::new((watch, container, child, workspace)),
         })
     }
 

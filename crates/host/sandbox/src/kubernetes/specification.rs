@@ -67,6 +67,7 @@ pub(super) fn pod(
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [
             {"name": "workspace", "mountPath": GUEST_WORKSPACE},
+            {"name": "set-aside", "mountPath": guest::POD_SET_ASIDE},
             {"name": "temporary", "mountPath": "/tmp"},
             {"name": "shared-memory", "mountPath": "/dev/shm"},
         ],
@@ -97,6 +98,7 @@ pub(super) fn pod(
             },
             "volumes": [
                 {"name": "workspace", "emptyDir": {}},
+                {"name": "set-aside", "emptyDir": {}},
                 {"name": "temporary", "emptyDir": {}},
                 {"name": "shared-memory", "emptyDir": shared_memory},
             ],

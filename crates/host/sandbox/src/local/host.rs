@@ -9,7 +9,7 @@ use takeback_wire::plan::Walls;
 use tokio::sync::OnceCell;
 
 use super::start::start;
-use crate::data::Lease;
+use crate::data::{Lease, Workspace};
 use crate::guest::Places;
 use crate::python::Environment;
 use crate::{DataFolder, Launched, PackageIndex, Report, Request, Settings, command};
@@ -25,12 +25,11 @@ pub(super) struct Host {
 
 /// One sandbox's folders on the host.
 pub(super) struct Folders {
-    pub workspace: PathBuf,
+    pub workspace: Workspace,
     pub layer: PathBuf,
     pub home: PathBuf,
     pub temporary: PathBuf,
     pub scratch: Lease,
-    _workspace_lease: Option<Lease>,
 }
 
 impl Host {
@@ -58,7 +57,7 @@ impl Host {
     }
 
     pub(super) fn folders(&self, request: &Request) -> anyhow::Result<Folders> {
-        let (workspace, lease) = self.data.workspace(request.workspace.as_deref(), &request.id)?;
+        let workspace = self.data.workspace(request.workspace.as_deref(), &request.id)?;
         let scratch = self.data.scratch(&request.id)?;
         let [layer, home, temporary] =
             ["python", "home", "tmp"].map(|name| scratch.path().join(name));
@@ -66,7 +65,7 @@ impl Host {
             fs::create_dir(folder)
                 .with_context(|| format!("cannot make '{}'", folder.display()))?;
         }
-        Ok(Folders { workspace, layer, home, temporary, scratch, _workspace_lease: lease })
+        Ok(Folders { workspace, layer, home, temporary, scratch })
     }
 
     /// Launches a sandbox that has no file tree of its own, so sees each folder under its host name.
@@ -86,7 +85,7 @@ impl Host {
             temporary: folders.temporary.clone(),
             certificates: self.index.certificates(),
         };
-        let guest = places.guest(&folders.workspace, &self.settings, &self.index);
+        let guest = places.guest(&folders.workspace.path, &self.settings, &self.index);
         let started = start(&self.program, walls, &self.program, &guest).await?;
         Ok(started.into_launched(guest, folders, None))
     }

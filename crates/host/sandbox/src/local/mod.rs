@@ -83,11 +83,12 @@ impl Local {
             Bind::writable(&folders.layer, guest::LAYER),
             Bind::writable(&folders.home, guest::HOME),
             Bind::writable(&folders.temporary, "/tmp"),
-            Bind::writable(&folders.workspace, GUEST_WORKSPACE),
+            Bind::writable(&folders.workspace.path, GUEST_WORKSPACE),
         ]);
         binds.extend(certificates.iter().map(|path| Bind::read_only(path, guest::CERTIFICATES)));
         binds.extend(settings.binds.iter().cloned());
         let covers = protect::all_covers(&binds, protected)?;
+        binds.extend(protect::show_set_aside(folders.workspace.set_aside.path(), &covers));
         let watched = Watched::new(&covers);
         let walls = Walls::Namespaces {
             scratch: folders.scratch.path().to_owned(),
@@ -114,14 +115,15 @@ impl Local {
 
         let mut read = vec![program.clone(), environment.root().to_owned()];
         read.extend(index.certificates());
+        read.push(folders.workspace.set_aside.path().to_owned());
         let write = [&folders.layer, &folders.home, &folders.temporary].map(PathBuf::clone);
         let mut shared = system.binds();
-        shared.push(Bind::writable(&folders.workspace, GUEST_WORKSPACE));
+        shared.push(Bind::writable(&folders.workspace.path, GUEST_WORKSPACE));
         shared.extend(settings.binds.iter().cloned());
         let walls =
             fallback::walls(folders.scratch.path(), (read, write.into()), &shared, protected)?;
         for bind in &settings.binds {
-            fallback::link(bind, &folders.workspace)?;
+            fallback::link(bind, &folders.workspace.path)?;
         }
         self.host.launch_in_place(environment, folders, walls).await
     }

@@ -5,6 +5,7 @@ use std::process::Stdio;
 
 use anyhow::Context;
 use rustix::process::{Pid, Signal, kill_process};
+use takeback_wire::SetAsideFolder;
 use takeback_wire::plan::{self, Plan, Task, Walls};
 use tokio::io::BufReader;
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
@@ -53,11 +54,12 @@ impl Started {
         folders: Folders,
         watch: Option<Watch>,
     ) -> Launched {
+        let set_aside = SetAsideFolder::Host(folders.workspace.set_aside.path().to_owned());
         Launched {
             reader: Box::new(self.reader),
             writer: Box::new(self.writer),
-            guest,
-            host_workspace: Some(folders.workspace.clone()),
+            guest: Guest { set_aside, ..guest },
+            host_workspace: Some(folders.workspace.path.clone()),
             guard: Box::new((watch, self.keeper, folders)),
         }
     }

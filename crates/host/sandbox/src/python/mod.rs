@@ -18,7 +18,7 @@ use anyhow::{Context, ensure};
 
 pub(crate) use self::install::Installer;
 use self::interpreter::Interpreter;
-use crate::data::{self, Lease, Shelf};
+use crate::data::{self, Category, Lease};
 use crate::{DataFolder, PackageIndex, Report, Settings};
 
 /// Part of each environment's name, so that a change of layout makes new ones.
@@ -60,7 +60,7 @@ impl Environment {
             (&interpreter.site_folders, &interpreter.distributions),
             &requirements,
         ));
-        let lease = data.lease(Shelf::Environments, &name)?;
+        let lease = data.lease(Category::Environments, &name)?;
         let (root, ready) = (lease.path().join("venv"), lease.path().join("ready"));
 
         if !ready.exists() {

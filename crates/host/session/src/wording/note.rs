@@ -30,7 +30,7 @@ pub(crate) fn note(note: Note) -> String {
             dropped.saturating_add(left)
         ),
         Note::Cancelled { result } => cancellation(result),
-        Note::Files { sentence } => sentence,
+        Note::Files { note } => super::files::sentence(&note),
     }
 }
 

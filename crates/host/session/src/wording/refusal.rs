@@ -5,6 +5,7 @@ use std::fmt;
 use takeback_wire::{self as wire, Access, list, size};
 
 use super::failure::Failure;
+use super::files::no_room;
 use super::state::{self, snapshot_error};
 
 /// A request that was not carried out, and so changed nothing.
@@ -20,6 +21,7 @@ pub struct Refusal {
 pub enum Reason {
     UnknownSnapshot,
     FileNotFound,
+    FileChanged,
     NotAFile,
     OutsideWorkspace,
     Limit,
@@ -46,6 +48,7 @@ impl From<wire::Refusal> for Refusal {
         let reason = match refusal {
             UnknownSnapshot { .. } | UnknownMark => Reason::UnknownSnapshot,
             FileNotFound { .. } => Reason::FileNotFound,
+            FileChanged { .. } => Reason::FileChanged,
             NotAFile { .. } => Reason::NotAFile,
             OutsideWorkspace { .. } => Reason::OutsideWorkspace,
             TooManyBranches { .. }
@@ -139,6 +142,8 @@ fn message(refusal: wire::Refusal) -> String {
         FailedInCopy(failure) => Refusal::failed_in_copy(&Failure::new(*failure, None)).message,
 
         FileNotFound { path } => format!("File not found: {path}"),
+        FileChanged { path } => format!("{path} has changed meanwhile, so it was not saved."),
+        NoRoomToRestore(shortfall) => format!("Nothing was changed. {}", no_room(&shortfall)),
         NotAFile { path } => format!("Not a file: {path}"),
         OutsideWorkspace { path, access } => {
             let purpose = match access {

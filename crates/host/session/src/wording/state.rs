@@ -5,6 +5,8 @@ use std::fmt;
 
 use takeback_wire::{self as wire, Label, Loss, SnapshotError, list};
 
+use super::files;
+
 #[derive(Clone, Debug)]
 pub struct Restored {
     pub state: u64,
@@ -36,8 +38,8 @@ impl From<wire::Restored> for Restored {
         if !not_restored.is_empty() {
             report += &format!(" Not restored: {}.", list(&not_restored, "; "));
         }
-        for sentence in &restored.files {
-            report += &format!("\n{sentence}");
+        for note in &restored.files {
+            report += &format!("\n{}", files::sentence(note));
         }
         if !restored.uncovered_binds.is_empty() {
             report += &format!(
@@ -136,6 +138,7 @@ fn loss(loss: &Loss) -> String {
         Loss::TasksCancelled => {
             "the background tasks, which were cancelled as one crashed".to_owned()
         }
-        Loss::File { clause } => clause.clone(),
+        Loss::File(file) => files::not_restored(file),
+        Loss::MoreFiles { count } => format!("{count} more"),
     }
 }

@@ -68,13 +68,16 @@ pub(super) async fn export(
     }
     ensure!(!formats.is_empty(), "No format specified. Use: step, stl, 3mf");
 
-    let Answer { value: files, notes } = job.model.export(&object_name, &formats).await?;
+    let Answer { value: files, mut notes } = job.model.export(&object_name, &formats).await?;
     let mut written = Vec::new();
     for (target, file) in targets.iter().zip(&files) {
-        match target.write(&job.call, file).await {
+        match target.write(&job.call, file, &mut notes).await {
             Ok(path) => written.push(path),
             Err(error) if written.is_empty() => return Err(error),
-            Err(error) => anyhow::bail!("{error:#}\nAlready exported: {}", written.join(", ")),
+            Err(error) => {
+                let text = format!("{error:#}\nAlready exported: {}", written.join(", "));
+                return Ok(Reply::error(text).with_notes(&notes));
+            }
         }
     }
     Ok(Reply::text(match written.as_slice() {
@@ -108,11 +111,12 @@ pub(super) async fn script(job: Job, Script { save_to }: Script) -> anyhow::Resu
         );
         return Ok(Reply::json(&program));
     }
+    let mut notes = Vec::new();
     let path = Location::of(&job.call, &save_to)
         .await?
-        .write(&job.call, program.script.as_bytes())
+        .write(&job.call, program.script.as_bytes(), &mut notes)
         .await?;
-    Ok(Reply::json(&json!({"script_path": path, "blocks": program.blocks})))
+    Ok(Reply::json(&json!({"script_path": path, "blocks": program.blocks})).with_notes(&notes))
 }
 
 fn step() -> String {

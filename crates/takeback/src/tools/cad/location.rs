@@ -8,6 +8,7 @@ use takeback_sandbox::GUEST_WORKSPACE;
 use takeback_wire::size;
 use tokio::io::AsyncReadExt;
 
+use crate::host_files::Written;
 use crate::tools::Call;
 
 pub(super) enum Location {
@@ -30,21 +31,28 @@ impl Location {
         Ok(())
     }
 
-    /// Replaces the file whole or not at all, and returns a path that the person can open.
-    pub(super) async fn write(&self, call: &Call, bytes: &[u8]) -> anyhow::Result<String> {
-        let written = match self {
+    /// Replaces the file whole or not at all, and returns a path that the person can open. If it
+    /// sets an old file aside, it adds a note that says where.
+    pub(super) async fn write(
+        &self,
+        call: &Call,
+        bytes: &[u8],
+        notes: &mut Vec<String>,
+    ) -> anyhow::Result<String> {
+        let Written { path, set_aside } = match self {
             Self::Workspace(path) => {
-                call.session.upload(path, bytes).await?;
+                let set_aside = call.session.upload(path, bytes).await?.set_aside;
                 let root = call.session.host_workspace().await?.unwrap_or(GUEST_WORKSPACE.into());
-                root.join(path).components().collect()
+                Written { path: root.join(path).components().collect(), set_aside }
             }
             Self::Host(path) => {
                 let mut file = call.host.files.replace(path)?;
                 file.write(bytes)?;
-                file.finish()?
+                file.finish().await?
             }
         };
-        Ok(written.display().to_string())
+        notes.extend(set_aside.as_deref().map(takeback_session::set_aside_note));
+        Ok(path.display().to_string())
     }
 
     pub(super) async fn read(&self, call: &Call, most_bytes: u64) -> anyhow::Result<Vec<u8>> {

@@ -45,11 +45,11 @@ pub(super) async fn render_view(job: Job, arguments: Arguments) -> anyhow::Resul
     let formats = choose("format", &arguments.format, &choices)?;
     let targets = arguments.targets(&job, formats).await?;
 
-    let Answer { value: Drawing { pictures, caption }, notes } =
+    let Answer { value: Drawing { pictures, caption }, mut notes } =
         job.model.render(&job.cad.scenes, &arguments.objects, quality, view, formats).await?;
     let mut lines = vec![caption];
     for (target, picture) in targets.iter().zip(&pictures) {
-        lines.push(format!("Saved to {}", target.write(&job.call, picture).await?));
+        lines.push(format!("Saved to {}", target.write(&job.call, picture, &mut notes).await?));
     }
     let images = formats.iter().zip(pictures).map(|(format, picture)| Image {
         mime_type: format.mime_type().to_owned(),

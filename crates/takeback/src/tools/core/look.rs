@@ -5,6 +5,7 @@ use std::fmt::Write;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use takeback_session::{file_name, no_history};
 use takeback_wire::{self as wire, Difference, FileChanges, Place, Point};
 
 use super::snapshots::point;
@@ -59,7 +60,7 @@ pub(crate) async fn diff_snapshot(call: Call, diff: Diff) -> anyhow::Result<Repl
     Ok(match diff.format {
         Format::Text => Reply::text(format!("diff: {a} → {b}\n{}", variable_lines(&difference))),
         Format::Json => Reply::json(
-            &json!({"a": {"label": a}, "b": {"label": b}, "variables": difference, "files": difference.files}),
+            &json!({"a": {"label": a}, "b": {"label": b}, "variables": difference, "files": file_json(&difference.files)}),
         ),
     })
 }
@@ -133,12 +134,20 @@ pub(crate) fn variable_lines(difference: &Difference) -> String {
     text + &format!("{} unchanged", difference.unchanged) + &file_lines(&difference.files)
 }
 
+fn file_json(files: &FileChanges) -> Value {
+    let mut value = json!(files);
+    if let Some(cause) = &files.unknown {
+        value["unknown"] = no_history(cause).into();
+    }
+    value
+}
+
 fn file_lines(files: &FileChanges) -> String {
     let kinds = [('~', &files.changed), ('+', &files.added), ('-', &files.removed)];
-    let lines = kinds
-        .iter()
-        .flat_map(|(sign, names)| names.iter().map(move |name| format!("\n{sign} {name}")));
-    match (lines.collect::<String>(), &files.unknown) {
+    let lines = kinds.iter().flat_map(|(sign, names)| {
+        names.iter().map(move |name| format!("\n{sign} {}", file_name(name)))
+    });
+    match (lines.collect::<String>(), files.unknown.as_ref().map(no_history)) {
         (_, Some(cause)) => format!("\nfiles: not known, as there is no history of them ({cause})"),
         (lines, None) if lines.is_empty() => lines,
         (lines, None) if files.more == 0 => format!("\nfiles:{lines}"),

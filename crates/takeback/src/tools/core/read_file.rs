@@ -1,8 +1,9 @@
 //! `read_file`.
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use takeback_wire::{Image, size};
@@ -19,11 +20,14 @@ pub(super) struct Arguments {
     /// In bytes. Each page ends with the next one's.
     #[serde(default)]
     offset: u64,
+    /// If not UTF-8, such as windows-1252.
+    #[serde(default)]
+    encoding: String,
 }
 
 pub(super) async fn read_file(
     call: Call,
-    Arguments { relpath, offset }: Arguments,
+    Arguments { relpath, offset, encoding }: Arguments,
 ) -> anyhow::Result<Reply> {
     let start = call.session.download(&relpath, 0, Some(4096)).await?;
     let total = start.info.size;
@@ -42,25 +46,33 @@ pub(super) async fn read_file(
         let base64 = BASE64_STANDARD.encode(read(0, total).await?);
         return Ok(Reply::images([Image { mime_type: mime_type.to_owned(), base64 }]));
     }
-    let Some(encoding) = Encoding::of(&start) else {
-        bail!(
-            "{relpath} ({total} bytes) is neither text nor an image. Read it in a cell, or use download_file."
-        );
+    let encoding = match Encoding::for_bom(&start) {
+        Some((marked, _)) => marked,
+        None if encoding.is_empty() => UTF_8,
+        None => by_name(&encoding)?,
     };
+    let line_end = line_end(encoding);
+    ensure!(
+        line_end.len() == 2 || !start.contains(&0),
+        "{relpath} ({total} bytes) is neither text nor an image. Read it in a cell, or use download_file. \
+         If it is UTF-16 with no byte order mark, give encoding=\"utf-16le\"."
+    );
     ensure!(offset <= total, "Wrong argument `offset`: {relpath} has only {total} bytes.");
-    let offset = encoding.align(offset);
+    let offset = offset - offset % line_end.len() as u64;
     let bytes = read(offset, call.host.max_output as u64).await?;
     let is_last = offset + bytes.len() as u64 >= total;
-    let page = if is_last { &bytes[..] } else { encoding.up_to_a_break(&bytes) };
-    let text = encoding.decode(page).replace("\r\n", "\n");
-    let text = text.strip_prefix('\u{feff}').unwrap_or(&text);
-    if is_last {
-        return Ok(Reply::text(text));
+    let page = if is_last { &bytes[..] } else { up_to_a_break(&bytes, encoding) };
+    let (text, is_malformed) = encoding.decode_with_bom_removal(page);
+    let mut text = text.replace("\r\n", "\n");
+    if !is_last {
+        let next = offset + page.len() as u64;
+        text += &format!("\n[Bytes {offset} to {next} of {total}. For more, use offset={next}.]");
     }
-    let next = offset + page.len() as u64;
-    Ok(Reply::text(format!(
-        "{text}\n[Bytes {offset} to {next} of {total}. For more, use offset={next}.]"
-    )))
+    let note = is_malformed.then(|| format!(
+        "This is not {} text, so some bytes are shown as \u{fffd}. Name the file's `encoding`, such as \"windows-1252\".",
+        encoding.name()
+    ));
+    Ok(Reply::text(text).with_notes(note.as_slice()))
 }
 
 fn image_type(start: &[u8]) -> Option<&'static str> {
@@ -73,48 +85,44 @@ fn image_type(start: &[u8]) -> Option<&'static str> {
     }
 }
 
-#[derive(Clone, Copy)]
-enum Encoding {
-    Utf8,
-    Utf16(fn([u8; 2]) -> u16),
+/// Takes the web's names, and Python's spellings of them, such as `latin-1`, `utf_16_le` or `cp932`.
+fn by_name(name: &str) -> anyhow::Result<&'static Encoding> {
+    let hyphens = name.trim().to_ascii_lowercase().replace('_', "-");
+    let bare = hyphens.replace('-', "");
+    let label = match bare.as_str() {
+        "utf8sig" => "utf-8",
+        "utf16" | "utf16le" => "utf-16le",
+        "utf16be" => "utf-16be",
+        "cp932" => "shift_jis",
+        "cp936" => "gbk",
+        "cp949" => "euc-kr",
+        "cp950" => "big5",
+        "macroman" => "macintosh",
+        _ => &bare,
+    };
+    let known = |label: &str| Encoding::for_label_no_replacement(label.as_bytes());
+    known(&hyphens).or_else(|| known(label)).with_context(|| {
+        format!(
+            "Wrong argument `encoding`: '{name:.100}' is not known. Give one such as \"windows-1252\" \
+             or \"shift_jis\", or read the file in a cell."
+        )
+    })
 }
 
-impl Encoding {
-    fn of(start: &[u8]) -> Option<Self> {
-        match start {
-            [0xff, 0xfe, ..] => Some(Self::Utf16(u16::from_le_bytes)),
-            [0xfe, 0xff, ..] => Some(Self::Utf16(u16::from_be_bytes)),
-            _ => (!start.contains(&0)).then_some(Self::Utf8),
-        }
+fn line_end(encoding: &'static Encoding) -> &'static [u8] {
+    match encoding {
+        _ if encoding == UTF_16LE => b"\n\0",
+        _ if encoding == UTF_16BE => b"\0\n",
+        _ => b"\n",
     }
+}
 
-    fn align(self, offset: u64) -> u64 {
-        if matches!(self, Self::Utf8) { offset } else { offset & !1 }
-    }
-
-    /// Ends a page after its last whole line or, failing that, its last whole character.
-    fn up_to_a_break(self, bytes: &[u8]) -> &[u8] {
-        let end = match self {
-            Self::Utf8 => {
-                let line = bytes.iter().rposition(|byte| *byte == b'\n').map(|at| at + 1);
-                line.or(bytes.iter().rposition(|byte| byte & 0xc0 != 0x80))
-            }
-            Self::Utf16(unit) => {
-                let units = || bytes.as_chunks().0.iter().map(|pair| unit(*pair));
-                let line = units().rposition(|unit| unit == 10).map(|at| at + 1);
-                line.or(units().rposition(|unit| !(0xdc00..0xe000).contains(&unit)))
-                    .map(|at| 2 * at)
-            }
-        };
-        &bytes[..end.filter(|end| *end > 0).unwrap_or(bytes.len())]
-    }
-
-    fn decode(self, bytes: &[u8]) -> String {
-        match self {
-            Self::Utf8 => String::from_utf8_lossy(bytes).into_owned(),
-            Self::Utf16(unit) => String::from_utf16_lossy(
-                &bytes.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>(),
-            ),
-        }
-    }
+/// Ends a page after its last whole line or, failing that, its last whole character.
+fn up_to_a_break<'a>(bytes: &'a [u8], encoding: &'static Encoding) -> &'a [u8] {
+    let line_end = line_end(encoding);
+    let line = bytes.chunks_exact(line_end.len()).rposition(|unit| unit == line_end);
+    // No character takes more than four bytes.
+    let mut ends = (1..=bytes.len()).rev().take(4);
+    let character = || ends.find(|&end| !encoding.decode_without_bom_handling(&bytes[..end]).1);
+    &bytes[..line.map(|at| (at + 1) * line_end.len()).or_else(character).unwrap_or(bytes.len())]
 }

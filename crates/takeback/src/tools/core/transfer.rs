@@ -1,8 +1,11 @@
 //! `upload_file` and `download_file`.
 
+use std::path::PathBuf;
+
 use schemars::JsonSchema;
 use serde::Deserialize;
-use takeback_wire::size;
+use takeback_session::set_aside_note;
+use takeback_wire::{Uploaded, size};
 
 use crate::tools::{Call, Reply};
 
@@ -19,8 +22,9 @@ pub(super) async fn upload_file(
     Arguments { relpath, local_path }: Arguments,
 ) -> anyhow::Result<Reply> {
     let source = tokio::fs::File::from_std(call.host.files.open(&local_path)?);
-    let bytes = call.session.upload(&relpath, source).await?;
-    Ok(Reply::text(format!("Uploaded {local_path} to {} ({bytes} bytes).", in_workspace(&relpath))))
+    let Uploaded { info, set_aside } = call.session.upload(&relpath, source).await?;
+    let (target, bytes) = (in_workspace(&relpath), info.size);
+    Ok(reply(format!("Uploaded {local_path} to {target} ({bytes} bytes)."), set_aside))
 }
 
 pub(super) async fn download_file(
@@ -36,12 +40,9 @@ pub(super) async fn download_file(
         received += bytes.len() as u64;
         (call.report)(&format!("{} of {} received", size(received), size(total)));
     }
-    let written = target.finish()?;
-    Ok(Reply::text(format!(
-        "Downloaded {} to {} ({total} bytes).",
-        in_workspace(&relpath),
-        written.display()
-    )))
+    let written = target.finish().await?;
+    let (source, target) = (in_workspace(&relpath), written.path.display());
+    Ok(reply(format!("Downloaded {source} to {target} ({total} bytes)."), written.set_aside))
 }
 
 pub(super) fn check_upload(call: &Call, arguments: &Arguments) -> anyhow::Result<()> {
@@ -50,6 +51,12 @@ pub(super) fn check_upload(call: &Call, arguments: &Arguments) -> anyhow::Result
 
 pub(super) fn check_download(call: &Call, arguments: &Arguments) -> anyhow::Result<()> {
     call.host.files.check_target(&arguments.local_path).map(drop)
+}
+
+fn reply(text: String, set_aside: Option<PathBuf>) -> Reply {
+    Reply::text(
+        text + &set_aside.map(|copy| format!("\n{}", set_aside_note(&copy))).unwrap_or_default(),
+    )
 }
 
 fn in_workspace(relpath: &str) -> String {

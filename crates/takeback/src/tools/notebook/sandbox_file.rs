@@ -8,6 +8,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use takeback_notebook::{Error, MAX_NOTEBOOK_BYTES, Result, Stamp, Store};
 use takeback_session::{Reason, Session};
+use takeback_wire::{FileInfo, Overwrite};
 
 pub(super) struct SandboxFile {
     session: Session,
@@ -19,6 +20,13 @@ impl SandboxFile {
     pub(super) fn new(session: Session, relative: &Path) -> Self {
         let relative = relative.display().to_string();
         Self { session, shown: format!("/app/{relative}"), relative }
+    }
+
+    async fn info(&self) -> Result<Option<FileInfo>> {
+        match self.session.file_info(&self.relative).await {
+            Err(error) if error.reason() == Some(Reason::FileNotFound) => Ok(None),
+            found => found.map(Some).map_err(|error| self.failed("open", &error)),
+        }
     }
 
     fn failed(&self, action: &'static str, error: &takeback_session::Error) -> Error {
@@ -33,12 +41,7 @@ impl Store for SandboxFile {
     }
 
     fn stamp(&self) -> BoxFuture<'_, Result<Option<Stamp>>> {
-        let stamp = |found: takeback_session::Result<_>| match found {
-            Ok(info) => Ok(Some(Stamp(format!("{info:?}")))),
-            Err(error) if error.reason() == Some(Reason::FileNotFound) => Ok(None),
-            Err(error) => Err(self.failed("open", &error)),
-        };
-        self.session.file_info(&self.relative).map(stamp).boxed()
+        async { Ok(self.info().await?.map(stamp)) }.boxed()
     }
 
     fn read(&self) -> BoxFuture<'_, Result<Vec<u8>>> {
@@ -62,13 +65,21 @@ impl Store for SandboxFile {
         expected: Option<Stamp>,
     ) -> BoxFuture<'_, Result<Option<Stamp>>> {
         async move {
-            if self.stamp().await? != expected {
+            let found = self.info().await?;
+            if found.map(stamp) != expected {
                 return Ok(None);
             }
-            let upload = self.session.upload(&self.relative, Cursor::new(chunks.concat()));
-            upload.await.map_err(|error| self.failed("save", &error))?;
-            self.stamp().await
+            let (bytes, overwrite) = (Cursor::new(chunks.concat()), Overwrite::IfUnchanged(found));
+            match self.session.write_file(&self.relative, bytes, overwrite).await {
+                Ok(saved) => Ok(Some(stamp(saved.info))),
+                Err(error) if error.reason() == Some(Reason::FileChanged) => Ok(None),
+                Err(error) => Err(self.failed("save", &error)),
+            }
         }
         .boxed()
     }
+}
+
+fn stamp(info: FileInfo) -> Stamp {
+    Stamp(format!("{info:?}"))
 }
