@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +82,15 @@ class Agent:
         """The server and everything under it."""
         server = psutil.Process(self.pid)
         return [server, *server.children(recursive=True)]
+
+    def kernels(self) -> list[psutil.Process]:
+        """The live ones. A snapshot is among them for its first moment."""
+        found = []
+        for each in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                if each.name() == "takeback-kernel" and each.status() != psutil.STATUS_ZOMBIE:
+                    found.append(each)
+        return found
 
 
 @contextmanager

@@ -17,9 +17,9 @@ pub enum Note {
         failure: Option<Failure>,
         restored: Restored,
     },
-    /// Background work kept Python from taking a snapshot.
+    /// Background work kept a cell from starting. If nothing was `restored`, an interrupt did.
     BackgroundBlocked {
-        restored: Restored,
+        restored: Option<Restored>,
     },
     /// To stay within the memory limit.
     UndoStepsDropped {

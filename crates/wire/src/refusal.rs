@@ -23,6 +23,8 @@ pub enum Refusal {
         after: Duration,
     },
     PythonNotRunning,
+    /// Background work kept it from answering, and there is no snapshot to ask instead.
+    PythonBusy,
 
     UnknownBranch,
     /// The branch was closed while the job ran.

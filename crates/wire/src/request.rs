@@ -164,7 +164,7 @@ pub enum OnError {
     RollbackFiles,
 }
 
-/// Calls `takeback_kernel.<function>(**arguments)`, which returns JSON, or JSON and `bytes`.
+/// Calls a function that the kernel or a toolset has marked `@command`. It returns JSON, or JSON and `bytes`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Call {
     pub function: String,

@@ -55,10 +55,16 @@ pub enum Loss {
     Unbound {
         address: String,
     },
-    /// `pipe`, `socket`, the path of a device, or the address of a connection's other end.
+    /// A device, or a file that could not be opened again.
     Closed {
-        what: String,
+        path: String,
     },
+    /// The address is that of the other end, or empty if that has none.
+    Connection {
+        address: String,
+    },
+    /// A pipe to another process.
+    Pipe,
     SubprocessesEnded {
         names: Vec<String>,
     },
@@ -66,8 +72,27 @@ pub enum Loss {
     SubprocessStays {
         name: String,
     },
-    ThreadStopped,
-    TasksCancelled,
+    /// It had crashed, exited, hung or outgrown the memory.
+    ThreadStopped {
+        name: String,
+    },
+    TasksCancelled {
+        names: Vec<String>,
+    },
+    /// One of these threads and tasks had done so, and nothing showed which.
+    SuspectsStopped {
+        names: Vec<String>,
+    },
+    /// They were under way in the snapshot, and go on from there.
+    Rewound {
+        threads: Vec<String>,
+        tasks: Vec<String>,
+    },
+    /// They were under way, and go on in both a branch and its parent.
+    Doubled {
+        threads: Vec<String>,
+        tasks: Vec<String>,
+    },
     File(FileChange),
     MoreFiles {
         count: usize,
@@ -86,6 +111,11 @@ pub enum SnapshotError {
     Gone,
     CloneDidNotAnswer,
     CloneDied,
+    /// Of the commands that its kernel takes.
+    OtherVersion {
+        theirs: u32,
+        ours: u32,
+    },
     Os(String),
 }
 

@@ -4,11 +4,11 @@ use alloc::vec::Vec;
 
 use crate::arena::ARENA;
 use crate::descriptors::{Plumbing, Table};
-use crate::protocol::Wake;
+use crate::protocol::{Order, Wake};
 use crate::report::Report;
 use crate::sys::{self, Owned, syscall};
 use crate::threads::{Parked, Rseq};
-use crate::{hot_pages, mappings, object_heap, read_only};
+use crate::{blame, hot_pages, mappings, object_heap, read_only};
 
 /// Mirrored by `_Request` in the kernel's `snapshot.py`.
 #[repr(C)]
@@ -22,6 +22,9 @@ pub struct Request {
     /// Set in a woken clone, and valid until the next snapshot.
     report: *const u8,
     report_length: usize,
+    python: blame::Python,
+    /// Whether the event loop has anything to wait for.
+    has_tasks: bool,
 }
 
 /// Leaves a frozen copy of this process behind.
@@ -41,6 +44,18 @@ pub unsafe extern "C" fn takeback_freeze(request: &mut Request) -> i32 {
         Ok(wake) => wake.map_or(0, |wake| wake as i32),
         Err(error) => -error.0,
     }
+}
+
+/// Has a thread that crashes say so on `control`. A handler that is set later must chain to ours.
+#[cfg_attr(shared_object, unsafe(no_mangle))]
+pub extern "C" fn takeback_watch_crashes(control: i32) {
+    blame::watch_crashes(control);
+}
+
+/// Says that the calling thread is about to end the process.
+#[cfg_attr(shared_object, unsafe(no_mangle))]
+pub extern "C" fn takeback_name_culprit() {
+    blame::name_culprit();
 }
 
 /// Stops the calling thread, for good, from changing files. Returns 0 or a negated `errno`.
@@ -85,33 +100,34 @@ fn freeze(request: &mut Request) -> sys::Result<Option<Wake>> {
         sys::exit(1);
     }
     let mut ready = Vec::from(sys::pid().to_ne_bytes());
-    ready.push(table.claims_anything().into());
+    let is_busy =
+        request.has_tasks || alarm != [0; 4] || parked.threads().any(|each| !each.is_blocked());
+    ready.extend([table.claims_anything(), is_busy].map(u8::from));
     ready.extend_from_slice(table.write_locked_path().unwrap_or_default());
     let _ = sys::write(request.channel, &ready);
 
-    let (wake, plumbing) = sleep_until_cloned(request.channel);
+    let (order, plumbing) = sleep_until_cloned(request.channel);
     rename(&name);
-    let rseq = Rseq { offset: request.rseq_offset, size: request.rseq_size as usize };
-    let Ok(report) = take_over(wake, plumbing, &table, &parked, rseq) else { sys::exit(1) };
-    if !wake.is_throwaway() {
+    let Ok(report) = take_over(request, &order, plumbing, &table, &parked) else { sys::exit(1) };
+    if !order.wake.is_throwaway() {
         // SAFETY: four words have the layout of `struct itimerval`.
         let _ = unsafe { syscall!(SETITIMER, 0, &alarm, 0) };
     }
     let report = report.0.leak();
     (request.report, request.report_length) = (report.as_ptr(), report.len());
-    Ok(Some(wake))
+    Ok(Some(order.wake))
 }
 
 /// The whole life of a frozen process. Returns only in a clone of it.
-fn sleep_until_cloned(channel: i32) -> (Wake, Plumbing) {
+fn sleep_until_cloned(channel: i32) -> (Order, Plumbing) {
     loop {
-        let Some((wake, plumbing)) = receive_wake(channel) else {
+        let Some((order, plumbing)) = receive_order(channel) else {
             // SAFETY: takes no address. Freeing a large copy should not slow a running cell.
             let _ = unsafe { syscall!(SETPRIORITY, 0, 0, 10) };
             sys::exit(0);
         };
         match sys::clone_as_sibling() {
-            Ok(0) => return (wake, plumbing),
+            Ok(0) => return (order, plumbing),
             cloned => {
                 drop(plumbing);
                 let _ = sys::write(channel, &cloned.unwrap_or_else(|error| -error.0).to_ne_bytes());
@@ -121,11 +137,11 @@ fn sleep_until_cloned(channel: i32) -> (Wake, Plumbing) {
 }
 
 fn take_over(
-    wake: Wake,
+    request: &Request,
+    order: &Order,
     plumbing: Plumbing,
     table: &Table,
     parked: &Parked,
-    rseq: Rseq,
 ) -> sys::Result<Report> {
     const PR_SET_PDEATHSIG: usize = 1;
     const SIGKILL: usize = 9;
@@ -134,30 +150,31 @@ fn take_over(
         syscall!(SETSID)?;
         syscall!(PRCTL, PR_SET_PDEATHSIG, SIGKILL)?;
     }
-    let mut report = Report::default();
+    let (wake, mut report) = (order.wake, Report::default());
     let disabled = table.attach(wake, &plumbing, &mut report);
     mappings::review(wake, &disabled, &mut report);
     if wake == Wake::Look {
         // Before the threads exist, so that they inherit it.
         read_only::confine_thread()?;
     }
-    parked.recreate(rseq)?;
+    parked.adopt(Rseq { offset: request.rseq_offset, size: request.rseq_size as usize });
+    blame::start_threads(parked, order, &request.python, &mut report)?;
     Ok(report)
 }
 
-fn receive_wake(channel: i32) -> Option<(Wake, Plumbing)> {
+fn receive_order(channel: i32) -> Option<(Order, Plumbing)> {
     const TWO_DESCRIPTORS: usize = 24;
-    let (mut byte, mut rights) = (0u8, [0usize; 3]);
-    let vector = [&raw mut byte as usize, 1];
+    let (mut bytes, mut rights) = ([0u8; Order::BYTES], [0usize; 3]);
+    let vector = [&raw mut bytes as usize, Order::BYTES];
     let mut header =
         [0, 0, &raw const vector as usize, 1, &raw mut rights as usize, TWO_DESCRIPTORS, 0];
     // SAFETY: the arrays have the layouts of `msghdr`, `iovec` and a `cmsghdr` with its data.
     let length = unsafe { syscall!(RECVMSG, channel, &mut header, 0) }.ok()?;
-    if length != 1 || rights[0] != TWO_DESCRIPTORS {
+    if length != Order::BYTES || rights[0] != TWO_DESCRIPTORS {
         return None;
     }
     let (control, output) = (Owned(rights[2] as i32), Owned((rights[2] >> 32) as i32));
-    Some((Wake::from_byte(byte)?, Plumbing { control, output }))
+    Some((Order::decode(&bytes)?, Plumbing { control, output }))
 }
 
 /// The pending `alarm`, which a clone does not inherit.

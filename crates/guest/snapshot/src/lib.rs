@@ -13,6 +13,8 @@ extern crate alloc;
 #[cfg(supported)]
 mod arena;
 #[cfg(supported)]
+mod blame;
+#[cfg(supported)]
 mod descriptors;
 #[cfg(supported)]
 pub mod entry;

@@ -1,10 +1,37 @@
 //! What a frozen process and the supervisor say to each other, over a `SOCK_SEQPACKET` pair.
 //!
 //! - Once frozen, it sends its pid (four bytes, native order), a byte that is 1 if waking it
-//!   claims files, locks or ports, and the path of a file that it had locked for writing, if any.
-//! - To wake a clone, the supervisor sends one [`Wake`] byte with two descriptors: the new control
+//!   claims files, locks or ports, a byte that is 1 if it has work that goes on by itself, and the
+//!   path of a file that it had locked for writing, if any.
+//! - To wake a clone, the supervisor sends an [`Order`] with two descriptors: the new control
 //!   socket and the new output pipe. The answer is the clone's pid, or a negated `errno`.
 //! - It exits when the socket closes.
+//!
+//! A live process writes [`record`]s to its control socket, where no Python code is needed for it.
+
+/// Starts a record of a pid, and the id of the thread that is ending that process.
+pub const CULPRIT: [u8; 8] = *b"\xffculprit";
+/// Starts a record of a thread's id in a clone, and the id that it had in the snapshot.
+pub const RENAMED: [u8; 8] = *b"\xffrenamed";
+pub const MAX_SUSPECTS: usize = 64;
+
+/// Asks a frozen process for a clone.
+pub struct Order {
+    pub wake: Wake,
+    /// Stops every busy thread, unless a new suspect is among them.
+    pub stop_all_if_unexplained: bool,
+    pub suspects: [Suspect; MAX_SUSPECTS],
+}
+
+/// A thread that has brought a process down, and is to be stopped. The default is no thread.
+#[derive(Clone, Copy, Default)]
+pub struct Suspect {
+    pub tid: i32,
+    /// How many times it has done so.
+    pub strikes: u8,
+    /// Whether the latest of them is the reason for this wake.
+    pub is_new: bool,
+}
 
 /// What a clone is for, which decides what it may take over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,13 +48,45 @@ pub enum Wake {
 }
 
 impl Wake {
-    pub fn from_byte(byte: u8) -> Option<Self> {
-        [Self::Replace, Self::Branch, Self::Copy, Self::Look]
-            .into_iter()
-            .find(|wake| *wake as u8 == byte)
-    }
-
     pub fn is_throwaway(self) -> bool {
         matches!(self, Self::Copy | Self::Look)
     }
+}
+
+impl Order {
+    pub const BYTES: usize = 2 + 6 * MAX_SUSPECTS;
+
+    pub fn encode(&self) -> impl Iterator<Item = u8> {
+        let suspects = self.suspects.into_iter().flat_map(|Suspect { tid, strikes, is_new }| {
+            tid.to_ne_bytes().into_iter().chain([strikes, is_new.into()])
+        });
+        [self.wake as u8, self.stop_all_if_unexplained.into()].into_iter().chain(suspects)
+    }
+
+    pub fn decode(bytes: &[u8; Self::BYTES]) -> Option<Self> {
+        let wakes = [Wake::Replace, Wake::Branch, Wake::Copy, Wake::Look];
+        let wake = wakes.into_iter().find(|wake| *wake as u8 == bytes[0])?;
+        let suspects = core::array::from_fn(|index| {
+            let [a, b, c, d, strikes, is_new] =
+                core::array::from_fn(|at| bytes[2 + 6 * index + at]);
+            Suspect { tid: i32::from_ne_bytes([a, b, c, d]), strikes, is_new: is_new != 0 }
+        });
+        Some(Self { wake, stop_all_if_unexplained: bytes[1] != 0, suspects })
+    }
+}
+
+pub fn record(mark: [u8; 8], [first, second]: [i32; 2]) -> [u8; 16] {
+    let mut bytes = [0; 16];
+    bytes[..8].copy_from_slice(&mark);
+    bytes[8..12].copy_from_slice(&first.to_ne_bytes());
+    bytes[12..].copy_from_slice(&second.to_ne_bytes());
+    bytes
+}
+
+/// The numbers of each [`record`] with this mark.
+pub fn records(mark: [u8; 8], bytes: &[u8]) -> impl Iterator<Item = [i32; 2]> {
+    let found = bytes.windows(16).filter(move |window| window.starts_with(&mark));
+    found.map(|window| {
+        [8, 12].map(|start| i32::from_ne_bytes(core::array::from_fn(|at| window[start + at])))
+    })
 }

@@ -1,4 +1,4 @@
-//! What a wake could not restore, for the kernel to act on and put into words.
+//! What a wake could not restore and what became of each thread, for the kernel to act on.
 
 use alloc::format;
 use alloc::vec::Vec;
@@ -19,12 +19,25 @@ pub(crate) enum Loss {
     LeftToParent,
     /// A branch and its parent both append to the file.
     SharedWithParent,
-    /// A connection, a pipe to another process or a device.
+    /// A device, or a file that could not be opened again.
     Closed,
+    /// The subject is the address of its other end, if that has one.
+    Connection,
+    /// A pipe to another process.
+    Pipe,
     /// A socket could not be bound again.
     Unbound,
     /// A writable shared mapping, whose contents no snapshot holds.
     Mapping,
+    /// A thread's subject is its `ident`, and these two have its new id for a descriptor.
+    BlockedThread,
+    BusyThread,
+    /// It was named as a suspect.
+    StoppedThread,
+    /// It was stopped with all the busy ones, as none was named.
+    SuspectedThread,
+    /// A new suspect was stopped.
+    Explained,
 }
 
 impl Report {
@@ -38,6 +51,13 @@ impl Report {
             Loss::Closed => "closed",
             Loss::Unbound => "unbound",
             Loss::Mapping => "mapping",
+            Loss::Connection => "connection",
+            Loss::Pipe => "pipe",
+            Loss::BlockedThread => "blocked",
+            Loss::BusyThread => "busy",
+            Loss::StoppedThread => "stopped",
+            Loss::SuspectedThread => "suspected",
+            Loss::Explained => "explained",
         };
         self.0.extend_from_slice(format!("{kind}\0{fd}\0").as_bytes());
         self.0.extend(subject.iter().map(|byte| if *byte == 0 { b'@' } else { *byte }));

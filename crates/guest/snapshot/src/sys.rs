@@ -2,7 +2,7 @@
 
 use alloc::format;
 use alloc::vec::Vec;
-use core::arch::asm;
+use core::arch::{asm, naked_asm};
 
 pub(crate) type Result<T> = core::result::Result<T, Errno>;
 
@@ -78,6 +78,7 @@ pub(crate) mod number {
     pub(crate) const CLOCK_GETTIME: usize = 228;
     pub(crate) const EXIT_GROUP: usize = 231;
     pub(crate) const EPOLL_CTL: usize = 233;
+    pub(crate) const TGKILL: usize = 234;
     pub(crate) const SET_ROBUST_LIST: usize = 273;
     pub(crate) const GET_ROBUST_LIST: usize = 274;
     pub(crate) const TEE: usize = 276;
@@ -316,6 +317,25 @@ pub(crate) fn clone_as_sibling() -> Result<i32> {
     const SIGCHLD: usize = 17;
     // SAFETY: no memory is shared, so this acts as `fork` does.
     unsafe { syscall!(CLONE, CLONE_PARENT | SIGCHLD) }.map(|pid| pid as i32)
+}
+
+/// Returns the action that was in force, as the kernel's `struct sigaction`.
+///
+/// # Safety
+/// `handler` must be a function that may run at any point of any thread.
+pub(crate) unsafe fn set_handler(signal: i32, handler: usize, flags: usize) -> Result<[usize; 4]> {
+    const RESTORER_ONSTACK: usize = 0x0400_0000 | 0x0800_0000;
+    let others = !(1usize << (signal - 1));
+    let action = [handler, flags | RESTORER_ONSTACK, sigreturn as *const () as usize, others];
+    let mut old = [0usize; 4];
+    // SAFETY: four words have the layout of the kernel's `struct sigaction`.
+    unsafe { syscall!(RT_SIGACTION, signal, &action, &mut old, 8) }.map(|_| old)
+}
+
+// SAFETY: the body is the whole of a signal restorer.
+#[unsafe(naked)]
+pub(crate) extern "C" fn sigreturn() -> ! {
+    naked_asm!("mov eax, {}", "syscall", const number::RT_SIGRETURN)
 }
 
 /// Returns the mask that was in force.

@@ -1,12 +1,13 @@
 //! Parks every other thread inside a signal handler, and recreates them in a clone.
 
 use alloc::vec::Vec;
-use core::arch::{asm, naked_asm};
+use core::arch::asm;
 use core::ptr;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize};
 
-use crate::sys::{self, syscall};
+use crate::read_only;
+use crate::sys::{self, sigreturn, syscall};
 
 /// Where glibc keeps a thread's restartable-sequence area, relative to its thread pointer.
 #[derive(Clone, Copy)]
@@ -20,6 +21,18 @@ pub(crate) struct Rseq {
 pub(crate) struct Parked {
     round: u32,
     caller: Registration,
+}
+
+/// A parked thread. It lies in the handler's frame on that thread's stack.
+pub(crate) struct Thread {
+    pub tid: i32,
+    pub in_system_call: bool,
+    next: *const Thread,
+    round: u32,
+    /// The `ucontext_t` that the kernel saved: every register, the signal mask and signal stack.
+    frame: usize,
+    name: [u8; 16],
+    registration: Registration,
 }
 
 impl Parked {
@@ -40,12 +53,19 @@ impl Parked {
         Self::now(tasks.0)
     }
 
-    /// In a clone, starts each thread again. They go on from where they were once this is dropped.
-    pub(crate) fn recreate(&self, rseq: Rseq) -> sys::Result<()> {
+    /// Comes first in a clone. Threads that are started go on from where they were once this is
+    /// dropped, and their records must not be read after they are started.
+    pub(crate) fn adopt(&self, rseq: Rseq) {
         self.caller.adopt();
         RSEQ_OFFSET.store(rseq.offset as usize, Relaxed);
         RSEQ_SIZE.store(rseq.size, Relaxed);
-        self.threads().try_for_each(start)
+    }
+
+    pub(crate) fn threads(&self) -> impl Iterator<Item = &Thread> {
+        // SAFETY: each record lies on the stack of a thread that waits until `self` is dropped,
+        // or that has not been started. `successors` reads `next` before it yields a record.
+        let follow = |thread: *const Thread| unsafe { thread.as_ref() };
+        core::iter::successors(follow(FIRST.load(Acquire)), move |thread| follow(thread.next))
     }
 
     fn now(tasks: i32) -> sys::Result<Self> {
@@ -90,11 +110,49 @@ impl Parked {
             futex_wait(&ARRIVALS, arrivals, Some(&[0, 200_000]));
         }
     }
+}
 
-    fn threads(&self) -> impl Iterator<Item = &Thread> {
-        // SAFETY: each record lies on the stack of a thread that waits until `self` is dropped.
-        let follow = |thread: *const Thread| unsafe { thread.as_ref() };
-        core::iter::successors(follow(FIRST.load(Acquire)), move |thread| follow(thread.next))
+impl Thread {
+    /// Its `pthread_t`, by which Python knows it in every clone.
+    pub(crate) fn ident(&self) -> usize {
+        self.registration.thread_pointer
+    }
+
+    /// Whether it cannot run until another thread of this process wakes it: it waits on a private
+    /// futex, with no timeout, and the word still has the value that it waits on.
+    ///
+    /// If that is so of all threads, none can have run by any later time, however briefly.
+    pub(crate) fn is_blocked(&self) -> bool {
+        const PRIVATE_WAIT_OR_WAIT_BITSET: [usize; 2] = [128, 128 | 9];
+        let words = registers(self.frame);
+        is_restarting(&words)
+            && words[RAX] == sys::number::FUTEX
+            && PRIVATE_WAIT_OR_WAIT_BITSET.contains(&(words[RSI] & 0xff))
+            && words[R10] == 0
+            // SAFETY: the thread is about to wait on this word, so it is mapped.
+            && unsafe { (words[RDI] as *const u32).read_volatile() } == words[RDX] as u32
+    }
+
+    /// Starts it in a clone, and returns its new id.
+    pub(crate) fn start(&self, is_read_only: bool) -> sys::Result<i32> {
+        // VM, FS, FILES, SIGHAND, THREAD, SYSVSEM and SETTLS, as `pthread_create` has them.
+        const SHARED: usize = 0x100 | 0x200 | 0x400 | 0x800 | 0x1_0000 | 0x4_0000 | 0x8_0000;
+        const CLONE_PARENT_SETTID: usize = 0x10_0000;
+        let Registration { thread_pointer, tid_field, .. } = self.registration;
+        let flags = if tid_field == 0 { SHARED } else { SHARED | CLONE_PARENT_SETTID };
+        let stack = (ptr::from_ref(self) as usize - 256) & !15;
+        let result: isize;
+        // SAFETY: the new thread runs on its old stack, below its record, where only the frames
+        // of a wait that no longer exists lie. It never returns into this function.
+        unsafe {
+            asm!("syscall", "test rax, rax", "jnz 2f", "mov rdi, r12", "mov rsi, r13",
+                "call {resume}", "2:", resume = sym resume,
+                inlateout("rax") sys::number::CLONE => result, in("rdi") flags, in("rsi") stack,
+                in("rdx") tid_field, in("r10") 0usize, in("r8") thread_pointer, in("r12") self,
+                in("r13") usize::from(is_read_only), lateout("rcx") _, lateout("r11") _,
+                options(nostack));
+        }
+        if result < 0 { Err(sys::Errno(-result as i32)) } else { Ok(result as i32) }
     }
 }
 
@@ -113,6 +171,14 @@ const SI_QUEUE: i32 = -1;
 const DEADLINE_MICROSECONDS: u64 = 2_000_000;
 /// Where glibc keeps a thread's id. Checked against `gettid` before it is relied on.
 const TID_OFFSET: usize = 0x2d0;
+// Where a `ucontext_t` has each register.
+const R10: usize = 7;
+const RDI: usize = 13;
+const RSI: usize = 14;
+const RDX: usize = 17;
+const RAX: usize = 18;
+const RCX: usize = 19;
+const RIP: usize = 21;
 
 /// The round that threads may still join, or 0.
 static OPEN_ROUND: AtomicU32 = AtomicU32::new(0);
@@ -124,18 +190,6 @@ static LIST_LOCK: AtomicBool = AtomicBool::new(false);
 static GLIBC_HANDLER: AtomicUsize = AtomicUsize::new(0);
 static RSEQ_OFFSET: AtomicUsize = AtomicUsize::new(0);
 static RSEQ_SIZE: AtomicUsize = AtomicUsize::new(0);
-
-/// A parked thread. It lies in the handler's frame on that thread's stack.
-struct Thread {
-    next: *const Thread,
-    round: u32,
-    tid: i32,
-    /// The `ucontext_t` that the kernel saved: every register, the signal mask and signal stack.
-    frame: usize,
-    in_system_call: bool,
-    name: [u8; 16],
-    registration: Registration,
-}
 
 /// What the kernel knows of a thread outside its registers, and a clone does not inherit.
 struct Registration {
@@ -184,14 +238,9 @@ struct Handler([usize; 4]);
 
 impl Handler {
     fn install() -> sys::Result<Self> {
-        const SIGINFO_RESTORER_ONSTACK_RESTART: usize =
-            0x4 | 0x0400_0000 | 0x0800_0000 | 0x1000_0000;
-        let (handler, restorer) = (park as *const () as usize, sigreturn as *const () as usize);
-        let action = [handler, SIGINFO_RESTORER_ONSTACK_RESTART, restorer, usize::MAX];
-        let mut old = [0usize; 4];
-        // SAFETY: four words have the layout of the kernel's `struct sigaction`. libc's wrapper
-        // refuses this signal.
-        unsafe { syscall!(RT_SIGACTION, SIGNAL, &action, &mut old, 8) }?;
+        const SIGINFO_RESTART: usize = 0x4 | 0x1000_0000;
+        // SAFETY: the handler makes only system calls. libc's wrapper refuses this signal.
+        let old = unsafe { sys::set_handler(SIGNAL, park as *const () as usize, SIGINFO_RESTART) }?;
         GLIBC_HANDLER.store(old[0], Relaxed);
         Ok(Self(old))
     }
@@ -247,44 +296,33 @@ extern "C" fn park(signal: i32, info: &SignalInfo, frame: usize) {
     if joined {
         ARRIVALS.fetch_add(1, Release);
         futex_wake(&ARRIVALS);
-        wait_for_release(thread.round);
+        wait_for_release(thread.round, u64::MAX);
     }
 }
 
 fn is_in_system_call(frame: usize) -> bool {
-    const RAX: usize = 18;
-    const RCX: usize = 19;
-    const RIP: usize = 21;
-    // SAFETY: a `ucontext_t` starts with five words and then the general registers.
-    let words = unsafe { &*(frame as *const [usize; 22]) };
-    // `syscall` leaves its return address in RCX. A call to be restarted is two bytes before that.
-    words[RCX] == words[RIP] + 2
+    let words = registers(frame);
+    is_restarting(&words)
         || (words[RCX] == words[RIP] && words[RAX] as isize == -(sys::EINTR.0 as isize))
 }
 
-fn start(thread: &Thread) -> sys::Result<()> {
-    // VM, FS, FILES, SIGHAND, THREAD, SYSVSEM and SETTLS, as `pthread_create` has them.
-    const SHARED: usize = 0x100 | 0x200 | 0x400 | 0x800 | 0x1_0000 | 0x4_0000 | 0x8_0000;
-    const CLONE_PARENT_SETTID: usize = 0x10_0000;
-    let Registration { thread_pointer, tid_field, .. } = thread.registration;
-    let flags = if tid_field == 0 { SHARED } else { SHARED | CLONE_PARENT_SETTID };
-    let stack = (ptr::from_ref(thread) as usize - 256) & !15;
-    let result: isize;
-    // SAFETY: the new thread runs on its old stack, below its record, where only the frames of a
-    // wait that no longer exists lie. It never returns into this function.
-    unsafe {
-        asm!("syscall", "test rax, rax", "jnz 2f", "mov rdi, r12", "call {resume}", "2:",
-            resume = sym resume, inlateout("rax") sys::number::CLONE => result, in("rdi") flags,
-            in("rsi") stack, in("rdx") tid_field, in("r10") 0usize, in("r8") thread_pointer,
-            in("r12") thread, lateout("rcx") _, lateout("r11") _, options(nostack));
-    }
-    if result < 0 { Err(sys::Errno(-result as i32)) } else { Ok(()) }
+/// `syscall` leaves its return address in RCX. A call to be restarted is two bytes before that.
+fn is_restarting(words: &[usize; 22]) -> bool {
+    words[RCX] == words[RIP] + 2
 }
 
-extern "C" fn resume(thread: &Thread) -> ! {
+fn registers(frame: usize) -> [usize; 22] {
+    // SAFETY: a `ucontext_t` starts with five words and then the general registers.
+    unsafe { *(frame as *const [usize; 22]) }
+}
+
+extern "C" fn resume(thread: &Thread, is_read_only: usize) -> ! {
     const PR_SET_NAME: usize = 15;
     const RSEQ_SIGNATURE: usize = 0x5305_3053;
     thread.registration.adopt();
+    if is_read_only != 0 {
+        let _ = read_only::confine_thread();
+    }
     let size = RSEQ_SIZE.load(Relaxed);
     // SAFETY: the name is sixteen bytes, and the area is the one that glibc had registered.
     unsafe {
@@ -294,24 +332,19 @@ extern "C" fn resume(thread: &Thread) -> ! {
             let _ = syscall!(RSEQ, area, size.max(32), 0, RSEQ_SIGNATURE);
         }
     }
-    wait_for_release(thread.round);
+    // The main thread calls Python before it lets go, and we may hold a lock that it needs there.
+    wait_for_release(thread.round, sys::monotonic_microseconds() + 1_000_000);
     // SAFETY: the frame is intact, and this is the stack pointer that a returning handler leaves.
     unsafe { asm!("mov rsp, {}", "jmp {}", in(reg) thread.frame, sym sigreturn, options(noreturn)) }
 }
 
-// SAFETY: the body is the whole of a signal restorer.
-#[unsafe(naked)]
-extern "C" fn sigreturn() -> ! {
-    naked_asm!("mov eax, {}", "syscall", const sys::number::RT_SIGRETURN)
-}
-
-fn wait_for_release(round: u32) {
+fn wait_for_release(round: u32, deadline_microseconds: u64) {
     loop {
         let released = RELEASED.load(Acquire);
-        if released >= round {
+        if released >= round || sys::monotonic_microseconds() >= deadline_microseconds {
             return;
         }
-        futex_wait(&RELEASED, released, None);
+        futex_wait(&RELEASED, released, (deadline_microseconds != u64::MAX).then_some(&[1, 0]));
     }
 }
 

@@ -52,15 +52,15 @@ def boot() -> None:
     # The session is how the supervisor knows our children.
     os.setsid()
     lengths = [int.from_bytes(read(4), "little") for _ in range(2)]
-    settings, library = json.loads(read(lengths[0])), read(lengths[1])
-    sys.meta_path.insert(0, EmbeddedModules(settings["sources"]))
+    sources, library = json.loads(read(lengths[0])), read(lengths[1])
+    sys.meta_path.insert(0, EmbeddedModules(sources))
     from takeback_kernel import snapshot
 
     # Before IPython is imported, since the library decides where objects lie.
     snapshot.load(library)
     from takeback_kernel.main import main
 
-    main(CONTROL, settings["preload"])
+    main(CONTROL)
 
 
 boot()

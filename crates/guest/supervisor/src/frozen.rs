@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::net::{
     AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
-use takeback_snapshot::protocol::Wake;
+use takeback_snapshot::protocol::Order;
 use takeback_wire::{SnapshotError, clock};
 use tokio::net::UnixDatagram;
 use tokio::sync::{Mutex, OnceCell};
@@ -36,6 +36,8 @@ pub(super) struct Ready {
     pub pid: i32,
     /// Whether a clone needs files, locks or ports that the process it replaces may hold.
     pub claims_anything: bool,
+    /// Whether it has a thread, a task or an alarm that goes on by itself.
+    pub is_busy: bool,
     pub write_locked: Option<String>,
 }
 
@@ -104,6 +106,11 @@ impl Frozen {
         }
     }
 
+    /// Waits, however long it takes, until [`Self::ready`] has something to read.
+    pub(super) async fn arrival(&self) {
+        let _ = self.channel.readable().await;
+    }
+
     /// Has [`Self::ready`] noticed as soon as it happens, though nobody waits for it yet.
     /// Drops `then` at that moment.
     pub(super) fn expect_soon(self: &Rc<Self>, then: impl Sized + 'static) {
@@ -146,12 +153,12 @@ impl Frozen {
     /// Returns the pid of a clone that talks on these descriptors.
     pub(super) async fn wake(
         &self,
-        purpose: Wake,
+        order: &Order,
         plumbing: [BorrowedFd<'_>; 2],
     ) -> Result<i32, SnapshotError> {
         self.ready().await?;
         let _turn = self.waking.lock().await;
-        send_with(self.channel.as_fd(), &[purpose as u8], &plumbing)?;
+        send_with(self.channel.as_fd(), &order.encode().collect::<Vec<_>>(), &plumbing)?;
         let Ok(answer) = clock::timeout(FREEZE_DEADLINE, self.receive()).await else {
             // A late answer would be taken for the next one.
             self.release();
@@ -194,10 +201,10 @@ pub(super) fn send_with(
 fn parse_ready(message: &[u8]) -> Result<Ready, SnapshotError> {
     use rustix::io::Errno;
     match message.split_first_chunk().map(|(pid, rest)| (i32::from_ne_bytes(*pid), rest)) {
-        Some((pid @ 2.., [claims, path @ ..])) => {
+        Some((pid @ 2.., [claims, busy, path @ ..])) => {
             let write_locked =
                 (!path.is_empty()).then(|| String::from_utf8_lossy(path).into_owned());
-            Ok(Ready { pid, claims_anything: *claims != 0, write_locked })
+            Ok(Ready { pid, claims_anything: *claims != 0, is_busy: *busy != 0, write_locked })
         }
         Some((error @ -4095..0, _)) => Err(match Errno::from_raw_os_error(-error) {
             Errno::TIMEDOUT => SnapshotError::ThreadWouldNotPause,

@@ -53,6 +53,11 @@ impl Job {
         self.controlled.notify_one();
     }
 
+    /// Whether an interrupt waits for its cell to begin.
+    pub(crate) fn is_interrupted(&self) -> bool {
+        self.controls.borrow().iter().any(|control| matches!(control, Control::Interrupt))
+    }
+
     pub(crate) async fn next_control(&self) -> Control {
         while !self.cancelled.is_cancelled() {
             if let Some(control) = self.controls.borrow_mut().pop_front() {

@@ -23,6 +23,7 @@ mod resident;
 mod sandbox;
 mod state;
 mod supervisor;
+mod threads;
 mod trace;
 mod transfer;
 mod tree;

@@ -12,6 +12,8 @@ use tokio::sync::watch;
 
 use takeback_wire::Limit;
 
+use crate::threads::Faults;
+
 #[derive(Default)]
 pub(super) struct Processes {
     kernels: RefCell<HashMap<i32, Rc<Tracked>>>,
@@ -26,6 +28,9 @@ pub(super) struct Tracked {
     status: watch::Sender<Option<WaitStatus>>,
     /// Set if the watchdog ended it.
     pub verdict: Cell<Option<Limit>>,
+    /// The threads that were found to hang it or to fill its memory.
+    pub suspects: Cell<Option<Vec<i32>>>,
+    faults: Cell<Faults>,
 }
 
 /// A running process, which is to say any but a snapshot.
@@ -59,7 +64,8 @@ impl Processes {
         let unclaimed = self.unclaimed.borrow();
         let ended = unclaimed.iter().find(|(other, _, at)| *other == pid && *at >= born_after);
         let status = watch::Sender::new(ended.map(|(_, status, _)| *status));
-        let tracked = Rc::new(Tracked { pid, status, verdict: Cell::new(None) });
+        let (verdict, suspects, faults) = Default::default();
+        let tracked = Rc::new(Tracked { pid, status, verdict, suspects, faults });
         if ended.is_none() {
             self.kernels.borrow_mut().insert(pid, tracked.clone());
         }
@@ -163,6 +169,17 @@ impl Tracked {
 
     pub(super) async fn exit(&self) {
         let _ = self.status.subscribe().wait_for(Option::is_some).await;
+    }
+
+    /// Growth counts from now.
+    pub(super) fn note_faults(&self) {
+        self.faults.set(Faults::of(self.pid));
+    }
+
+    /// Comes just before it is ended for its own growth, while its threads can still be seen.
+    pub(super) fn note_grower(&self) {
+        let grower = Faults::of(self.pid).fastest_grower(&self.faults.take());
+        self.suspects.set(Some(grower.into_iter().collect()));
     }
 
     /// Does nothing once the process is reaped, when its pid may be another's.

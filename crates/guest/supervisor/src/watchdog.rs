@@ -139,6 +139,7 @@ impl Watchdog {
                 else {
                     return true;
                 };
+                self.processes.kernel(pid).inspect(|kernel| kernel.note_grower());
                 self.end_owner(culprit.kernel, Limit::Memory { bytes: self.limits.memory_bytes });
                 wait_until(|| memory::measure(pid, Role::Running).resident == 0).await;
             }

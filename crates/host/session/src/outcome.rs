@@ -109,7 +109,7 @@ impl From<wire::Started> for Started {
     fn from(started: wire::Started) -> Self {
         Self {
             python_version: started.python_version,
-            snapshots_off: started.snapshots_off.map(|cause| state::snapshot_error(&cause).into()),
+            snapshots_off: started.snapshots_off.map(|cause| state::snapshot_error(&cause)),
             failed_preloads: started.failed_preloads,
         }
     }

@@ -56,7 +56,9 @@ impl Files {
         let mut disabled = Vec::new();
         for (index, file) in self.0.iter().enumerate() {
             if !file.guarded || wake.is_throwaway() {
-                if file.reopen(file.first.flags & !sys::O_ACCMODE, file.offset).is_err() {
+                // Writing to a device such as `/dev/null` changes nothing, in any clone.
+                let refused = if file.guarded { sys::O_ACCMODE } else { 0 };
+                if file.reopen(file.first.flags & !refused, file.offset).is_err() {
                     file.disable();
                     report.add(Loss::Closed, file.first.fd, &file.path);
                 }

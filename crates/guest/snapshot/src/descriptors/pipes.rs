@@ -42,7 +42,7 @@ impl Pipes {
             let writers = pipe.ends.iter().filter(|end| end.is_writable()).count();
             let is_one_sided = writers == 0 || writers == pipe.ends.len();
             if pipe.recreate().is_err() || (is_one_sided && !pipe.hung_up) {
-                report.add(Loss::Closed, pipe.ends[0].fd, b"pipe");
+                report.add(Loss::Pipe, pipe.ends[0].fd, b"");
             }
         }
     }

@@ -32,8 +32,10 @@ impl Sockets {
         for (index, socket) in self.0.iter().enumerate() {
             let restored = match (socket.partner, &socket.peer) {
                 (Some(partner), _) if partner < index => Ok(()),
-                (Some(partner), _) => socket.pair_with(&self.0[partner]).map_err(|_| Loss::Closed),
-                (None, Some(_)) => Err(Loss::Closed),
+                (Some(partner), _) => {
+                    socket.pair_with(&self.0[partner]).map_err(|_| Loss::Connection)
+                }
+                (None, Some(_)) => Err(Loss::Connection),
                 (None, None) if wake.is_throwaway() => Err(Loss::Unbound),
                 (None, None) => socket.bind_again().map_err(|_| Loss::Unbound),
             };
@@ -168,7 +170,7 @@ impl Socket {
         // Libraries ask a connection for its peer, and take the answer to be of its own family.
         if matches!(
             (loss, family(&self.address), self.kind),
-            (Loss::Closed, AF_INET | AF_INET6, SOCK_STREAM)
+            (Loss::Connection, AF_INET | AF_INET6, SOCK_STREAM)
         ) && let Ok(socket) = self.fresh(0)
         {
             // SAFETY: takes no address. It fails, as nothing is connected, but still takes effect.
@@ -212,7 +214,7 @@ fn describe(address: &[u8]) -> Vec<u8> {
             format!("port {}", u16::from_be_bytes([*high, *low])).into_bytes()
         }
         (AF_UNIX, [_, _, path @ .., 0]) => path.to_vec(),
-        _ => b"socket".to_vec(),
+        _ => Vec::new(),
     }
 }
 

@@ -2,20 +2,15 @@
 
 import _signal
 import asyncio
-import ctypes
+import contextvars
 import functools
 import select
 import selectors
-import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from time import process_time_ns, thread_time_ns
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-
-# Other threads' CPU time, in nanoseconds, past which a snapshot is out of date.
-_STIRRED = 500_000
 
 
 class Background:
@@ -29,8 +24,7 @@ class Background:
         self._events.register(selector.fileno(), select.POLLIN)
         self._in_user_code = False
         self._cell: asyncio.Task[Any] | None = None
-        self._loop_ran = False
-        self._thread_time = 0
+        self._watched = selector.get_map()
         asyncio.set_event_loop(self.loop)
         self._allow_blocking_runs()
         self._listen_for_interrupts()
@@ -41,7 +35,6 @@ class Background:
             ready = self._events.poll(None if is_idle else 0)
             if self._control in dict(ready):
                 return
-            self._loop_ran = True
             self.loop.add_reader(self._control, self.loop.stop)
             try:
                 # A task may raise these through the loop. It ends that task, not the kernel.
@@ -50,29 +43,12 @@ class Background:
             finally:
                 self.loop.remove_reader(self._control)
 
-    def mark_still(self) -> None:
-        self._loop_ran = False
-        self._thread_time = process_time_ns() - thread_time_ns()
-
-    def has_stirred(self) -> bool:
-        """Whether tasks or Python threads have moved on since the last snapshot."""
-        return self._loop_ran or (
-            threading.active_count() > 1
-            and process_time_ns() - thread_time_ns() - self._thread_time > _STIRRED
+    def has_tasks(self) -> bool:
+        """Whether the loop may run anything before the next cell. It always watches one pipe."""
+        loop = self.loop
+        return bool(
+            loop._ready or loop._scheduled or loop._signal_handlers or len(self._watched) > 1
         )
-
-    def stop_crashed(self, ident: int | None) -> list[dict[str, str]]:
-        """Keeps background work from crashing a second time, and says what it stopped."""
-        if ident is None:
-            return []
-        # The snapshot still has that work in it.
-        self._loop_ran = True
-        if ident == threading.get_ident():
-            cancelled = [task for task in asyncio.all_tasks(self.loop) if task.cancel()]
-            return [{"kind": "tasks_cancelled"}] * bool(cancelled)
-        raise_in_thread = ctypes.pythonapi.PyThreadState_SetAsyncExc
-        found = raise_in_thread(ctypes.c_ulong(ident), ctypes.py_object(SystemExit))
-        return [{"kind": "thread_stopped"}] * bool(found)
 
     def __enter__(self) -> None:
         """For user code: it can be interrupted, and the loop seems to run, as in a Jupyter cell."""
@@ -87,7 +63,15 @@ class Background:
 
     def run_cell(self, cell: Coroutine[Any, Any, T]) -> T:
         """Runs a cell that awaits."""
-        task: asyncio.Task[T] = self.loop.create_task(cell)
+        variables: dict[contextvars.ContextVar[Any], Any] = {}
+
+        async def run() -> T:
+            try:
+                return await cell
+            finally:
+                variables.update(contextvars.copy_context())
+
+        task: asyncio.Task[T] = self.loop.create_task(run())
         outer, self._cell = self._cell, task
         try:
             while not task.done():
@@ -100,6 +84,9 @@ class Background:
             return task.result()
         finally:
             self._cell = outer
+            # A task has a context of its own, where NumPy and `decimal` keep their settings.
+            for variable, value in variables.items():
+                variable.set(value)
 
     def _listen_for_interrupts(self) -> None:
         # `signal.signal` would also look both handlers up in an enum, by way of two exceptions.

@@ -7,7 +7,10 @@ import sys
 
 import IPython
 
+from .toolsets import command
 
+
+@command
 def missing_libraries(names: list[str]) -> list[str]:
     missing = []
     for name in names:
@@ -18,6 +21,7 @@ def missing_libraries(names: list[str]) -> list[str]:
     return missing
 
 
+@command
 def uncompiled_packages() -> str | None:
     """The folder that IPython is in, if it has no bytecode there."""
     assert IPython.__spec__ and IPython.__spec__.cached
@@ -26,6 +30,7 @@ def uncompiled_packages() -> str | None:
     return os.path.dirname(os.path.dirname(IPython.__file__))
 
 
+@command
 def index_fault() -> str | None:
     """Why pip cannot reach the package index, if it cannot."""
     command = [sys.executable, "-m", "pip", "index", "versions", "pip"]

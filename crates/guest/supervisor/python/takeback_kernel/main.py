@@ -4,6 +4,8 @@ import gc
 import importlib
 import os
 import sys
+from _thread import _count as count_threads
+from collections.abc import Callable
 from typing import Any
 
 from . import errors, process, recovery, snapshot, toolsets
@@ -12,21 +14,20 @@ from .link import Link, Message, require_json
 from .shell import Shell
 from .variables import names
 
+# Of the commands and their answers. `kernel/protocol.rs` has the other side, and the same number.
+VERSION = 1
+
+Answer = tuple[Message, bytes]
+
 _getpid = os.getpid
 
 
-def main(control: int, preload: list[str]) -> None:
+def main(control: int) -> None:
     link = Link(control)
     link.take_over_standard_streams()
     process.prepare(link.control.fileno())
     kernel = Kernel(link)
     sys.path.insert(0, "")
-    failures = _preload(link, preload)
-    kernel.shell.note_start()
-    # The collector writes to every object that it visits, which would copy their pages.
-    gc.freeze()
-    gc.enable()
-    link.send({"event": "ready", "python": sys.version.split()[0], "failed_preloads": failures})
     kernel.serve()
 
 
@@ -37,49 +38,57 @@ class Kernel:
         self.shell = Shell.start(link, self.background)
         self.pid = _getpid()
         self.has_rehearsed = False
+        self.is_throwaway = False
+        # Came with the command: the channel of the snapshot to take, unless the command takes it.
+        self.descriptor: int | None = None
+        self.commands: dict[str, Callable[..., Answer | None]] = {
+            "load": toolsets.load,
+            "start": self.start,
+            "rehearse": self.rehearse,
+            "run": lambda **cell: (self.shell.run(**cell), b""),
+            "call": self.call,
+            "names": lambda: self.attempt(names),
+            "last_error": lambda evaluate: self.attempt(lambda: errors.last_error(evaluate)),
+            "diff": self.diff,
+            "freeze": lambda: None,
+        }
         recovery.watch_children()
 
     def serve(self) -> None:
         while True:
-            self.background.run_until_command()
-            command, descriptor = self.link.receive()
-            action = command["do"]
-            if command.get("unless_stirred") and self.background.has_stirred():
-                self.link.send({"event": "stirred"})
-                if descriptor is not None:
-                    os.close(descriptor)
-                continue
-            if command.get("peer"):
-                command["arguments"]["peer"], descriptor = descriptor, None
-            if action == "run":
-                options = command["rich"], command["silent"], command["store_history"]
-                self.finish(self.shell.run(command["code"], *options))
-            elif action == "call":
-                self.call(command["function"], command["arguments"])
-            else:
-                if action == "rehearse":
-                    self.rehearse()
-                self.finish({})
-            if descriptor is not None:
-                self.freeze(descriptor)
+            if not self.is_throwaway:
+                self.background.run_until_command()
+            command, self.descriptor = self.link.receive()
+            answer = self.commands[command.pop("do")](**command)
+            if _getpid() != self.pid:
+                # The cell forked, and this is its child running off the end.
+                os._exit(0)
+            # Answering first is quicker. But a thread could then crash or keep the GIL, and a
+            # cell that was said to have run would be in no snapshot.
+            if answer and not count_threads():
+                self.send(*answer)
+                answer = None
+            if (self.descriptor is None or not self.freeze(self.descriptor)) and answer:
+                self.send(*answer)
+            del answer
 
-    def call(self, function: str, arguments: Message) -> None:
-        module, _, name = function.rpartition(".")
-        try:
-            with self.background:
-                if module.startswith("takeback_"):
-                    target = toolsets.find(function)
-                else:
-                    target = getattr(importlib.import_module(f"{__package__}.{module}"), name)
-                value: Any = target(**arguments)
-            has_blob = isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], bytes)
-            value, blob = value if has_blob else (value, b"")
-            require_json(value)
-            self.finish({"value": value}, blob)
-        except BaseException as error:
-            self.finish(errors.record(error))
+    def start(self, preload: list[str]) -> None:
+        failures = []
+        for module in preload:
+            self.link.send({"event": "importing", "module": module})
+            try:
+                importlib.import_module(module)
+            except BaseException as error:
+                kind = type(error).__name__
+                failures.append({"module": module, "type": kind, "message": str(error)})
+        self.shell.note_start()
+        # The collector writes to every object that it visits, which would copy their pages.
+        gc.freeze()
+        gc.enable()
+        python = sys.version.split()[0]
+        self.link.send({"event": "ready", "python": python, "failed_preloads": failures})
 
-    def rehearse(self) -> None:
+    def rehearse(self) -> Answer:
         """Learns which pages a cell writes. The first time, it fills Python's caches instead."""
         for _ in range(1 if self.has_rehearsed else 10):
             self.shell.rehearse()
@@ -87,34 +96,56 @@ class Kernel:
             snapshot.learn_hot_pages()
             self.shell.forget_rehearsals()
         self.has_rehearsed = True
+        return {}, b""
 
-    def finish(self, result: Message, blob: bytes = b"") -> None:
-        if _getpid() != self.pid:
-            # The cell forked, and this is its child running off the end.
-            os._exit(0)
-        self.link.send({"event": "done", "cells": self.shell.execution_count - 1, **result}, blob)
+    def call(self, function: str, arguments: Message, in_fork: bool) -> Answer:
+        def call() -> Answer:
+            return self.attempt(lambda: toolsets.find(function)(**arguments))
 
-    def freeze(self, channel: int) -> None:
-        children, folder = recovery.note_children(), recovery.working_folder()
-        woken = snapshot.freeze(channel, self.link.control.fileno(), self.link.output)
-        self.background.mark_still()
-        if woken:
-            self.pid = _getpid()
-            greeting = self.link.receive_greeting()
-            losses = self.background.stop_crashed(greeting["crashed_thread"])
-            losses += recovery.recover(woken, children, folder)
-            if greeting["seed"] is not None:
-                recovery.reseed(greeting["seed"])
-            listed = names() if greeting["list_names"] else []
-            self.link.send({"event": "woke", "losses": losses, "names": listed})
+        if not in_fork:
+            return call()
+        result, blob = self.attempt(lambda: process.call_in_fork(call, self.link.output))
+        return result.get("value", result), blob
 
+    def diff(self, is_older: bool, hide_from: list[str]) -> Answer:
+        from .difference import answer, compare
 
-def _preload(link: Link, modules: list[str]) -> list[Message]:
-    failures = []
-    for module in modules:
-        link.send({"event": "importing", "module": module})
+        peer, self.descriptor = self.descriptor, None
+        assert peer is not None
+        return self.attempt(lambda: (answer if is_older else compare)(peer, hide_from))
+
+    def attempt(self, function: Callable[[], Any]) -> Answer:
         try:
-            importlib.import_module(module)
+            with self.background:
+                value = function()
+            has_blob = isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], bytes)
+            value, blob = value if has_blob else (value, b"")
+            require_json(value)
+            return {"value": value}, blob
         except BaseException as error:
-            failures.append({"module": module, "type": type(error).__name__, "message": str(error)})
-    return failures
+            return errors.record(error), b""
+
+    def send(self, result: Message, blob: bytes) -> None:
+        done = {"event": "done", "cells": self.shell.execution_count - 1}
+        if count_threads():
+            done["has_threads"] = True
+        try:
+            self.link.send({**done, **result}, blob)
+        except ValueError as error:
+            self.link.send({**done, **errors.record(error)})
+
+    def freeze(self, channel: int) -> bool:
+        """Returns False in this process, and later True in each clone."""
+        link, notes = self.link, recovery.note()
+        has_tasks = self.background.has_tasks()
+        woken = snapshot.freeze(channel, link.control.fileno(), link.output, has_tasks)
+        if not woken:
+            return False
+        self.pid = _getpid()
+        self.is_throwaway = woken.purpose in (snapshot.COPY, snapshot.LOOK)
+        greeting = link.receive_greeting()
+        losses = recovery.recover(woken, notes, self.background.loop, greeting)
+        listed = names() if greeting["list_names"] else []
+        found = {"losses": losses, "names": listed, "is_explained": woken.is_explained}
+        link.send({"event": "woke", "version": VERSION, **found})
+        return True

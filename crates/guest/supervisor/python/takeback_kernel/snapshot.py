@@ -4,8 +4,9 @@ import ctypes
 import errno
 import os
 import struct
+from _thread import allocate_lock
 from contextlib import suppress
-from time import process_time
+from time import process_time, sleep
 from typing import NamedTuple
 
 # Mirrors `Wake` in the library.
@@ -13,6 +14,7 @@ REPLACE, BRANCH, COPY, LOOK = 1, 2, 3, 4
 _CLOSE_ON_EXEC = 1
 # Seconds of processor time. A shorter cell cannot have used and freed much memory.
 _WORTH_TRIMMING = 0.02
+_PAUSE_SECONDS = 1
 
 
 class Loss(NamedTuple):
@@ -24,6 +26,28 @@ class Loss(NamedTuple):
 class Woken(NamedTuple):
     purpose: int
     losses: list[Loss]
+
+    @property
+    def is_explained(self) -> bool:
+        """Whether the thread that brought the last process down was found, and stopped."""
+        return any(loss.kind == "explained" for loss in self.losses)
+
+
+class Halt(BaseException):
+    """Raised in a thread that has caught `SystemExit`. Python makes it before any handler runs."""
+
+    def __new__(cls, *arguments: object) -> "Halt":
+        never = allocate_lock()
+        while True:
+            never.acquire()
+
+
+class _Pause(SystemExit):
+    """Holds a thread still in a throw-away copy. Then it ends, in case the call needs its locks."""
+
+    def __new__(cls, *arguments: object) -> "_Pause":
+        sleep(_PAUSE_SECONDS)
+        return super().__new__(cls)
 
 
 def load(image: bytes) -> None:
@@ -45,10 +69,11 @@ def load(image: bytes) -> None:
         _request.rseq_size = ctypes.c_uint.in_dll(libc, "__rseq_size").value
 
 
-def freeze(channel: int, control: int, output: int) -> Woken | None:
+def freeze(channel: int, control: int, output: int, has_tasks: bool) -> Woken | None:
     """Returns None in this process, and returns again in each clone that is woken later."""
     _release_free_memory()
     _request.channel, _request.control, _request.output = channel, control, output
+    _request.has_tasks = has_tasks
     result = _library.takeback_freeze(_reference) if _library else -errno.ENOSYS
     if result < 0:
         with suppress(OSError):
@@ -59,6 +84,17 @@ def freeze(channel: int, control: int, output: int) -> Woken | None:
     fields = os.fsdecode(ctypes.string_at(_request.report, _request.report_length)).split("\0")
     entries = zip(fields[::3], map(int, fields[1::3]), fields[2::3], strict=False)
     return Woken(result, [Loss(*entry) for entry in entries])
+
+
+def watch_crashes(control: int) -> None:
+    if _library:
+        _library.takeback_watch_crashes(control)
+        ctypes.CDLL(None).on_exit(_library.takeback_name_culprit, None)
+
+
+def name_culprit() -> None:
+    if _library:
+        _library.takeback_name_culprit()
 
 
 def learn_hot_pages() -> None:
@@ -95,11 +131,19 @@ class _Request(ctypes.Structure):
         ("rseq_offset", ctypes.c_ssize_t),
         ("report", ctypes.c_void_p),
         ("report_length", ctypes.c_size_t),
+        ("set_async_exception", ctypes.c_void_p),
+        ("stop", ctypes.py_object),
+        ("halt", ctypes.py_object),
+        ("pause", ctypes.py_object),
+        ("has_tasks", ctypes.c_bool),
     )
 
 
 _library: ctypes.PyDLL | None = None
-_request = _Request()
+_request = _Request(stop=SystemExit, halt=Halt, pause=_Pause)
+_request.set_async_exception = ctypes.cast(
+    ctypes.pythonapi.PyThreadState_SetAsyncExc, ctypes.c_void_p
+)
 _reference = ctypes.byref(_request)
 _close = os.close
 _trim = getattr(ctypes.PyDLL(None), "malloc_trim", None)

@@ -1,5 +1,7 @@
-"""The functions that a toolset's own Python offers to the host."""
+"""The toolsets' own Python, and the functions in it that the host may call."""
 
+import importlib
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,5 +16,23 @@ def command(function: _Function) -> _Function:
 
 
 def find(name: str) -> Callable[..., Any]:
-    __import__(name.rpartition(".")[0])
+    if not name.startswith("takeback_"):
+        name = f"{__package__}.{name}"
+    if name not in _commands:
+        importlib.import_module(name.rpartition(".")[0])
     return _commands[name]
+
+
+def load(modules: dict[str, str]) -> None:
+    """Takes each module's source by its path. If any differs, those in use are run again.
+
+    As with `importlib.reload`, a module keeps each global that it does not assign again.
+    """
+    sources: dict[str, str] = __spec__.loader.sources  # type: ignore[union-attr]
+    if modules.items() <= sources.items():
+        return
+    sources.update(modules)
+    # A module comes after those that it imports.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("takeback_") and module.__spec__ and module.__spec__.origin in modules:
+            importlib.reload(module)

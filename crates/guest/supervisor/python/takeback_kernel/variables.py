@@ -10,6 +10,7 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 
 from .link import Message
+from .toolsets import command
 
 _MAX_VARIABLES = 500
 
@@ -31,6 +32,7 @@ def names() -> list[str]:
     return list(visible())
 
 
+@command
 def overview(hide_from: Sequence[str] = ()) -> Message:
     variables = list(visible(hide_from).items())
     listed = {name: describe(value) for name, value in variables[-_MAX_VARIABLES:]}

@@ -1,28 +1,58 @@
 //! Keeps the present snapshot up with what threads and tasks do between cells.
+//!
+//! A snapshot says whether anything in it could go on by itself. If so, it is taken again before
+//! each use. If not, nothing can have run since, and Python need not even be asked.
 
 use std::os::fd::OwnedFd;
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
-use serde_json::json;
-use takeback_wire::{Note, Refusal};
+use takeback_wire::{Note, Refusal, clock};
 
 use super::live::Branch;
 use super::restore::Extras;
 use crate::frozen::Frozen;
-use crate::kernel::{Ending, Kernel, call_command};
+use crate::job::Job;
+use crate::kernel::{Command, Ending, GRACE, Kernel, PATIENCE};
 use crate::state::State;
 
-const FREEZE_TIMEOUT: Duration = Duration::from_secs(5);
+/// Each of them stops more of the background work, or stops it more firmly.
+const MAX_RESTORES: usize = 6;
 
 impl Branch {
-    /// Takes the snapshot of the present state again, if background work has moved on since.
+    /// If a thread keeps the GIL, it is left to it, and the snapshot that there is will do.
     pub(crate) async fn refresh(&mut self) -> Result<(), Refusal> {
-        self.settle().await?;
-        let command = json!({"do": "nothing", "unless_stirred": true});
-        let ending = self.live()?.run(&command, None, Some(FREEZE_TIMEOUT), None).await;
-        if !matches!(ending, Ending::Done { .. }) || self.present().frozen.is_none() {
-            self.freeze_again().await?;
+        self.catch_up(clock::sleep(PATIENCE)).await.map(drop)
+    }
+
+    /// Refreshes before a cell. Work that keeps it from starting for its whole timeout is stopped.
+    pub(super) async fn make_way(
+        &mut self,
+        timeout: Option<Duration>,
+        job: &Job,
+    ) -> Result<(), Refusal> {
+        for _ in 0..MAX_RESTORES {
+            let interrupted = async {
+                clock::sleep(GRACE).await;
+                while !job.is_interrupted() {
+                    clock::sleep(GRACE / 10).await;
+                }
+            };
+            let patience =
+                clock::timeout(timeout.unwrap_or(Duration::MAX).max(PATIENCE), interrupted);
+            let patience = job.cancelled.run_until_cancelled(patience);
+            if self.catch_up(patience).await? || job.cancelled.is_cancelled() {
+                break;
+            }
+            self.live()?.interrupt_task();
+            let mut restored = None;
+            if !self.catch_up(clock::sleep(GRACE)).await? {
+                self.live()?.find_blockers(true).await;
+                let extras = Extras { is_background: true, ..Extras::default() };
+                restored = Some(self.go_back(self.present(), extras).await?);
+            }
+            self.note(Note::BackgroundBlocked { restored });
         }
         Ok(())
     }
@@ -40,29 +70,9 @@ impl Branch {
         }
         if !self.kernel.as_ref().is_some_and(Kernel::is_alive) {
             let failure = self.kernel.as_ref().and_then(|dead| dead.failure(&Ending::Died, None));
-            let crashed_thread = self.kernel.as_ref().and_then(Kernel::crashed_thread);
-            let extras = Extras { crashed_thread, ..Extras::default() };
+            let extras = Extras { is_background: true, ..Extras::default() };
             let restored = self.go_back(self.present(), extras).await?;
             self.note(Note::EndedBetweenCells { failure, restored });
-        }
-        Ok(())
-    }
-
-    /// If this fails, the older snapshot of the same step stays.
-    pub(super) async fn freeze_again(&mut self) -> Result<(), Refusal> {
-        let Some((frozen, descriptor)) = self.prepare_snapshot() else { return Ok(()) };
-        let command = json!({"do": "nothing"});
-        let ending = self.live()?.run(&command, Some(descriptor), Some(FREEZE_TIMEOUT), None).await;
-        match ending {
-            Ending::Done { .. } if frozen.ready().await.is_ok() => {
-                let present = State { frozen: Some(frozen), seed: None, ..self.present() };
-                self.states.set_present(present);
-            }
-            Ending::Done { .. } => {}
-            _ => {
-                let restored = self.go_back(self.present(), Extras::default()).await?;
-                self.note(Note::BackgroundBlocked { restored });
-            }
         }
         Ok(())
     }
@@ -76,8 +86,36 @@ impl Branch {
         let Some(kernel) = self.kernel.as_mut().filter(|kernel| kernel.is_alive()) else {
             return Vec::new();
         };
-        let command = call_command("variables.names", &json!({}));
-        let ending = kernel.run(&command, None, Some(Duration::from_secs(2)), None).await;
+        let ending = kernel.run(&Command::Names, None, Some(Duration::from_secs(2)), None).await;
+        // A thread that was too busy to let Python answer has done no harm.
+        kernel.clear_suspects();
         serde_json::from_value(ending.into_done().unwrap_or_default().value).unwrap_or_default()
+    }
+
+    /// False if `patience` ran out before Python answered. If no snapshot can be taken, the older
+    /// one of the same step stays.
+    async fn catch_up(&mut self, patience: impl Future) -> Result<bool, Refusal> {
+        let mut patience = pin!(patience);
+        for _ in 0..MAX_RESTORES {
+            self.settle().await?;
+            if self.present().snapshot().await.is_ok_and(|(_, ready)| !ready.is_busy) {
+                break;
+            }
+            let Some((frozen, descriptor)) = self.prepare_snapshot() else { break };
+            let kernel = self.live()?;
+            tokio::select! {
+                biased;
+                () = kernel.freeze(&frozen, descriptor) => {}
+                _ = &mut patience => return Ok(false),
+            }
+            if kernel.is_alive() {
+                if frozen.ready().await.is_ok() {
+                    let present = State { frozen: Some(frozen), seed: None, ..self.present() };
+                    self.states.set_present(present);
+                }
+                break;
+            }
+        }
+        Ok(true)
     }
 }

@@ -3,7 +3,6 @@
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
-use serde_json::{Value, json};
 use takeback_wire::{
     Call, Cancellation, Cell, Event, Failure, Label, Node, Note, OnError, Outcome, Place, Refusal,
     Restored,
@@ -14,7 +13,7 @@ use super::restore::Extras;
 use super::states::LastFailure;
 use crate::frozen::Frozen;
 use crate::job::Job;
-use crate::kernel::{Done, Ending, GRACE, call_command};
+use crate::kernel::{Command, Done, Ending, GRACE};
 use crate::state::State;
 use crate::uplink::Route;
 
@@ -23,7 +22,7 @@ const TRANSACTION_GRACE: Duration = Duration::from_millis(20);
 
 /// Something for the live kernel to run.
 struct Work<'a> {
-    command: Value,
+    command: Command<'a>,
     /// The code that it runs as a cell.
     code: Option<&'a str>,
     timeout: Option<Duration>,
@@ -52,7 +51,7 @@ struct Run {
     /// The number that its code ran under.
     cell: Option<u32>,
     done: Done,
-    /// The snapshot that the kernel took straight after its answer.
+    /// The snapshot that the kernel took when it was done.
     after: Option<Rc<Frozen>>,
 }
 
@@ -69,9 +68,7 @@ impl Branch {
     pub(crate) async fn execute(&mut self, cell: &Cell, job: &Rc<Job>) -> Result<Outcome, Refusal> {
         let Cell { ref code, timeout, on_error, rich, silent, store_history } = *cell;
         let store_history = store_history && !silent;
-        let command = json!({
-            "do": "run", "code": code, "rich": rich, "silent": silent, "store_history": store_history,
-        });
+        let command = Command::Run { code, rich, silent, store_history };
         let kind = if store_history { Kind::Cell } else { Kind::Unrecorded };
         let work = Work { command, code: Some(code), timeout, kind, on_error, rich };
         Ok(self.run(work, job).await?.0)
@@ -82,6 +79,10 @@ impl Branch {
         call: &Call,
         job: &Rc<Job>,
     ) -> Result<(Outcome, Vec<u8>), Refusal> {
+        let in_fork = matches!(call.place, Place::Copy(_) | Place::Look(_));
+        if in_fork && let Some(answer) = self.call_in_one_off_copy(call, job).await? {
+            return Ok(answer);
+        }
         let (kind, on_error, code) = match call.place {
             Place::Step(on_error) => (Kind::Call, on_error, None),
             Place::Transaction => {
@@ -89,20 +90,17 @@ impl Branch {
             }
             _ => (Kind::Query, OnError::Keep, None),
         };
-        let command = call_command(&call.function, &call.arguments);
+        let command =
+            Command::Call { function: &call.function, arguments: &call.arguments, in_fork };
         let work = Work { command, code, timeout: Some(call.timeout), kind, on_error, rich: false };
         self.run(work, job).await
     }
 
-    async fn run(
-        &mut self,
-        mut work: Work<'_>,
-        job: &Rc<Job>,
-    ) -> Result<(Outcome, Vec<u8>), Refusal> {
+    async fn run(&mut self, work: Work<'_>, job: &Rc<Job>) -> Result<(Outcome, Vec<u8>), Refusal> {
         use Failure::{Cancelled, Died, Raised, TimedOut};
         let context = self.context.clone();
         let _vigil = context.watchdog.vigil();
-        let run = self.attempt(&mut work, job).await?;
+        let run = self.attempt(&work, job).await?;
         let before = self.present();
         let can_go_back = before.may_wake();
         // The first row that fits decides.
@@ -125,9 +123,9 @@ impl Branch {
         Ok((outcome, done.blob))
     }
 
-    async fn attempt(&mut self, work: &mut Work<'_>, job: &Rc<Job>) -> Result<Run, Refusal> {
-        self.settle().await?;
-        // Settling can be slow, and a cell that nobody wants any more must not begin.
+    async fn attempt(&mut self, work: &Work<'_>, job: &Rc<Job>) -> Result<Run, Refusal> {
+        self.make_way(work.timeout, job).await?;
+        // That can be slow, and a cell that nobody wants any more must not begin.
         if job.cancelled.is_cancelled() {
             return Err(Refusal::Cancelled);
         }
@@ -149,37 +147,29 @@ impl Branch {
         Ok(Run { failure, cell, done: done.unwrap_or_default(), after })
     }
 
-    /// Also returns the snapshot that the kernel takes straight after its answer.
+    /// Also returns the snapshot that the kernel takes when it is done.
     async fn run_in_kernel(
         &mut self,
-        work: &mut Work<'_>,
+        work: &Work<'_>,
         job: &Rc<Job>,
     ) -> Result<(Ending, Option<Rc<Frozen>>), Refusal> {
         let (context, states) = (self.context.clone(), self.states.clone());
-        work.command["unless_stirred"] = context.has_snapshots().into();
-        loop {
-            let (mut after, mut descriptor) = (None, None);
-            if work.kind != Kind::Query {
-                self.begin_writing().await;
-                (after, descriptor) = self.prepare_snapshot().unzip();
-            }
-            let is_doomed = work.kind == Kind::Transaction && self.present().may_wake();
-            let grace = if is_doomed { TRANSACTION_GRACE } else { GRACE };
-            let kernel = self.live()?;
-            let route = Route { link: job.link.clone(), kernel: kernel.pid(), cell: Some(job.id) };
-            context.uplink.set_route(job.branch, route);
-            states.running.replace(Rc::downgrade(job));
-            let ending = kernel
-                .run_with_grace(&work.command, descriptor, work.timeout, grace, Some(job))
-                .await;
-            states.running.replace(Weak::new());
-            context.uplink.end_cell(job.branch);
-            if !matches!(ending, Ending::Stirred) {
-                return Ok((ending, after));
-            }
-            work.command["unless_stirred"] = false.into();
-            self.freeze_again().await?;
+        let (mut after, mut descriptor) = (None, None);
+        if work.kind != Kind::Query {
+            self.begin_writing().await;
+            (after, descriptor) = self.prepare_snapshot().unzip();
         }
+        let is_doomed = work.kind == Kind::Transaction && self.present().may_wake();
+        let grace = if is_doomed { TRANSACTION_GRACE } else { GRACE };
+        let kernel = self.live()?;
+        let route = Route { link: job.link.clone(), kernel: kernel.pid(), cell: Some(job.id) };
+        context.uplink.set_route(job.branch, route);
+        states.running.replace(Rc::downgrade(job));
+        let ending =
+            kernel.run_with_grace(&work.command, descriptor, work.timeout, grace, Some(job)).await;
+        states.running.replace(Weak::new());
+        context.uplink.end_cell(job.branch);
+        Ok((ending, after))
     }
 
     fn keep(&mut self, Run { done, after, .. }: &Run, kind: Kind) -> Effect {

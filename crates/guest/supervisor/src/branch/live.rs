@@ -7,7 +7,7 @@ use takeback_wire::{Note, Refusal};
 use super::states::States;
 use crate::context::Context;
 use crate::files::Author;
-use crate::kernel::Kernel;
+use crate::kernel::{Blame, Kernel};
 use crate::output::Collector;
 use crate::processes::Tracked;
 use crate::state::State;
@@ -19,6 +19,7 @@ pub(crate) struct Branch {
     pub(super) kernel: Option<Kernel>,
     /// A kernel that was killed, and may still hold ports and locks.
     pub(super) dying: Option<Rc<Tracked>>,
+    pub(super) blame: Blame,
     pub(super) output: Rc<Collector>,
     pub(super) author: Author,
 }
@@ -30,6 +31,7 @@ impl Branch {
             states: Rc::new(States::new(context.clone(), present)),
             kernel: None,
             dying: None,
+            blame: Blame::default(),
             output: context.new_collector(),
             author: context.files.author(context.tree.new_id()),
             context,

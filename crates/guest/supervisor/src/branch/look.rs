@@ -6,21 +6,43 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use takeback_snapshot::protocol::Wake;
-use takeback_wire::{Call, LastError, Outcome, Place, Point, Refusal};
+use takeback_wire::{Call, LastError, Outcome, Place, Point, Refusal, SnapshotError, clock};
 
+use super::live::Branch;
 use super::states::{LastFailure, States};
 use crate::context::Context;
 use crate::job::Job;
-use crate::kernel::{Done, Greeting, Kernel, call_command};
+use crate::kernel::{Blame, Command, Done, Kernel, PATIENCE, Purpose};
 use crate::state::State;
 
 struct CopyCall<'a> {
     state: &'a State,
-    purpose: Wake,
-    command: Value,
-    /// A socket to another copy, passed to the function as `peer`.
+    wake: Wake,
+    command: Command<'a>,
+    /// A socket to another copy.
     peer: Option<OwnedFd>,
     timeout: Duration,
+}
+
+impl Branch {
+    /// Where snapshots are turned off, takes one just for this call. None if it cannot be taken.
+    pub(super) async fn call_in_one_off_copy(
+        &mut self,
+        call: &Call,
+        job: &Job,
+    ) -> Result<Option<(Outcome, Vec<u8>)>, Refusal> {
+        self.settle().await?;
+        let context = self.context.clone();
+        let (frozen, descriptor) =
+            context.freezer.prepare().map_err(|error| Refusal::CopyNotStarted(error.into()))?;
+        let freezing = clock::timeout(PATIENCE, self.live()?.freeze(&frozen, descriptor));
+        freezing.await.map_err(|_| Refusal::PythonBusy)?;
+        if context.snapshots_off.get() != Some(&SnapshotError::Disabled) || frozen.pid().is_none() {
+            return Ok(None);
+        }
+        let state = State { frozen: Some(frozen), ..self.present() };
+        call_at(&self.states, &state, call, job).await.map(Some)
+    }
 }
 
 pub(crate) async fn call(
@@ -28,16 +50,11 @@ pub(crate) async fn call(
     call: &Call,
     job: &Job,
 ) -> Result<(Outcome, Vec<u8>), Refusal> {
-    let (point, purpose) = match &call.place {
-        Place::Copy(point) => (point, Wake::Copy),
-        Place::Look(point) => (point, Wake::Look),
-        _ => (&Point::Present, Wake::Look),
+    let point = match &call.place {
+        Place::Copy(point) | Place::Look(point) => point,
+        _ => &Point::Present,
     };
-    let state = states.at(point).await?;
-    let command = call_command(&call.function, &call.arguments);
-    let call = CopyCall { state: &state, purpose, command, peer: None, timeout: call.timeout };
-    let (outcome, blob) = run_in_copy(&states.context, call, Some(job)).await?;
-    Ok((Outcome { state: states.present().id, ..outcome }, blob))
+    call_at(states, &states.at(point).await?, call, job).await
 }
 
 pub(crate) async fn diff(
@@ -50,14 +67,12 @@ pub(crate) async fn diff(
     let (context, old, new) = (&states.context, states.at(old).await?, states.at(new).await?);
     let files = context.files.between(old.files.clone(), new.files.clone()).await;
     let (one, other) = UnixStream::pair().map_err(|error| Refusal::CopyNotStarted(error.into()))?;
-    let side = |state, function, peer: UnixStream, job| {
-        let command = call_command(function, &json!({"hide_from": hide_from}));
-        let call =
-            CopyCall { state, purpose: Wake::Look, command, peer: Some(peer.into()), timeout };
-        run_in_copy(context, call, job)
+    let side = |state, is_older, peer: UnixStream, job| {
+        let (command, peer) = (Command::Diff { is_older, hide_from }, Some(peer.into()));
+        run_in_copy(context, CopyCall { state, wake: Wake::Look, command, peer, timeout }, job)
     };
-    let mut answering = std::pin::pin!(side(&old, "difference.answer", one, None));
-    let mut comparing = std::pin::pin!(side(&new, "difference.compare", other, Some(job)));
+    let mut answering = std::pin::pin!(side(&old, true, one, None));
+    let mut comparing = std::pin::pin!(side(&new, false, other, Some(job)));
     let mut difference = tokio::select! {
         biased;
         answered = &mut answering => {
@@ -84,8 +99,8 @@ pub(crate) async fn last_error(
     let state = State { frozen, seed: None, ..states.present() };
     let mut cause = None;
     if state.may_wake() {
-        let command = call_command("errors.last_error", &json!({"evaluate": evaluate}));
-        let call = CopyCall { state: &state, purpose: Wake::Look, command, peer: None, timeout };
+        let command = Command::LastError { evaluate };
+        let call = CopyCall { state: &state, wake: Wake::Look, command, peer: None, timeout };
         match value_of(run_in_copy(&states.context, call, Some(job)).await) {
             Ok(answer) if answer.get("type").is_some() => return LastError::Frame(answer),
             other => cause = other.err(),
@@ -94,18 +109,31 @@ pub(crate) async fn last_error(
     LastError::NoFrame { failure, cell, cause }
 }
 
+async fn call_at(
+    states: &States,
+    state: &State,
+    Call { function, arguments, timeout, place }: &Call,
+    job: &Job,
+) -> Result<(Outcome, Vec<u8>), Refusal> {
+    let wake = if matches!(place, Place::Copy(_)) { Wake::Copy } else { Wake::Look };
+    let command = Command::Call { function, arguments, in_fork: false };
+    let call = CopyCall { state, wake, command, peer: None, timeout: *timeout };
+    let (outcome, blob) = run_in_copy(&states.context, call, Some(job)).await?;
+    Ok((Outcome { state: states.present().id, ..outcome }, blob))
+}
+
 async fn run_in_copy(
     context: &Context,
     call: CopyCall<'_>,
     job: Option<&Job>,
 ) -> Result<(Outcome, Vec<u8>), Refusal> {
-    let CopyCall { state, purpose, mut command, peer, timeout } = call;
+    let CopyCall { state, wake, command, peer, timeout } = call;
     let output = context.new_collector();
     let (frozen, _) = state.snapshot().await.map_err(Refusal::CopyNotStarted)?;
     let (_pin, _vigil) = (frozen.pin(), context.watchdog.vigil());
-    let woken = Kernel::wake(context, frozen, Greeting::new(purpose, state.seed), output.clone());
+    let (purpose, mut blame) = (Purpose::new(wake, state.seed), Blame::default());
+    let woken = Kernel::wake(context, frozen, purpose, &mut blame, output.clone());
     let (mut copy, _) = woken.await.map_err(Refusal::CopyNotStarted)?;
-    command["peer"] = peer.is_some().into();
     let ending = copy.run(&command, peer, Some(timeout), job).await;
     let failure = copy.failure(&ending, None);
     drop(copy);

@@ -6,7 +6,7 @@ use takeback_snapshot::protocol::Wake;
 use takeback_wire::{Loss, Point, Refusal, Restored, Settings, SnapshotError};
 
 use super::live::Branch;
-use crate::kernel::{Greeting, Kernel, Woke};
+use crate::kernel::{Kernel, Purpose, Woke};
 use crate::state::State;
 
 /// What a restore does besides waking its state.
@@ -15,8 +15,8 @@ pub(super) struct Extras {
     /// Find out which variables it removes.
     pub list_names: bool,
     pub files: bool,
-    /// Stop this thread, which crashed between cells.
-    pub crashed_thread: Option<u64>,
+    /// The kernel died or hung with no cell running.
+    pub is_background: bool,
 }
 
 impl Branch {
@@ -24,7 +24,7 @@ impl Branch {
         self.context.require_snapshots()?;
         let extras = Extras { list_names: true, files, ..Extras::default() };
         if steps == 0 && files {
-            self.settle().await?;
+            self.refresh().await?;
             self.require_room_for_files(&self.present()).await?;
             return self.go_back(self.present(), extras).await;
         }
@@ -82,10 +82,13 @@ impl Branch {
     pub(super) async fn go_back(
         &mut self,
         target: State,
-        mut extras: Extras,
+        extras: Extras,
     ) -> Result<Restored, Refusal> {
         let target = target.pinned();
         let names = if extras.list_names { self.variable_names().await } else { Vec::new() };
+        if let Some(kernel) = &self.kernel {
+            self.blame.accuse(kernel, extras.is_background);
+        }
         let mut restored = Restored { losses: self.end_kernel(), ..Restored::default() };
         if extras.files {
             restored.files = self.take_back_files(&target).await;
@@ -97,7 +100,7 @@ impl Branch {
         let mut clean_start = self.context.clean_start.borrow().as_deref().cloned();
         let mut next = Some(target.state.clone());
         while let Some(state) = next {
-            match self.wake(&state, &mut extras).await {
+            match self.wake(&state, extras.list_names).await {
                 Ok(woke) => {
                     let kept: HashSet<String> = woke.names.into_iter().collect();
                     restored.removed_variables =
@@ -121,18 +124,14 @@ impl Branch {
         Ok(Restored { state: self.present().id, ..restored })
     }
 
-    async fn wake(&mut self, state: &State, extras: &mut Extras) -> Result<Woke, SnapshotError> {
+    async fn wake(&mut self, state: &State, list_names: bool) -> Result<Woke, SnapshotError> {
         let (frozen, ready) = state.snapshot().await?;
         if ready.claims_anything {
             self.wait_for_dying().await;
         }
-        let greeting = Greeting {
-            list_names: extras.list_names,
-            crashed_thread: extras.crashed_thread.take(),
-            ..Greeting::new(Wake::Replace, state.seed)
-        };
-        let (kernel, woke) =
-            Kernel::wake(&self.context, frozen, greeting, self.output.clone()).await?;
+        let purpose = Purpose { wake: Wake::Replace, seed: state.seed, list_names };
+        let (blame, output) = (&mut self.blame, self.output.clone());
+        let (kernel, woke) = Kernel::wake(&self.context, frozen, purpose, blame, output).await?;
         tracing::debug!("Restored the state {:?}", state.label);
         self.kernel = Some(kernel);
         Ok(woke)

@@ -3,7 +3,6 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use serde_json::json;
 use takeback_snapshot::protocol::Wake;
 use takeback_wire::{Loss, Point, Refusal, SnapshotError, Started};
 
@@ -11,7 +10,7 @@ use super::live::Branch;
 use super::states::States;
 use crate::context::Context;
 use crate::frozen::Frozen;
-use crate::kernel::{Greeting, Kernel, Ready};
+use crate::kernel::{Blame, Command, Kernel, Purpose, Ready};
 use crate::state::State;
 
 impl Branch {
@@ -34,8 +33,8 @@ impl Branch {
             return Err(Refusal::WriteLocked { path });
         }
         let mut child = Self::new(context.clone(), state.clone());
-        let greeting = Greeting::new(Wake::Branch, state.seed);
-        let woken = Kernel::wake(context, frozen, greeting, child.output.clone()).await;
+        let (purpose, output) = (Purpose::new(Wake::Branch, state.seed), child.output.clone());
+        let woken = Kernel::wake(context, frozen, purpose, &mut child.blame, output).await;
         let (kernel, woke) = woken.map_err(Refusal::BranchNotStarted)?;
         child.kernel = Some(kernel);
         for (name, named) in parent.named.borrow().iter() {
@@ -74,15 +73,15 @@ async fn first_snapshot(
     // and wipes out the traces of both, so it runs whatever came of the first.
     let _trial = rehearse(context, kernel).await;
     let frozen = rehearse(context, kernel).await?;
-    Kernel::wake(context, &frozen, Greeting::new(Wake::Copy, None), context.new_collector())
-        .await?;
+    let purpose = Purpose::new(Wake::Copy, None);
+    Kernel::wake(context, &frozen, purpose, &mut Blame::default(), context.new_collector()).await?;
     Ok(frozen)
 }
 
 async fn rehearse(context: &Context, kernel: &mut Kernel) -> Result<Rc<Frozen>, SnapshotError> {
     let (frozen, descriptor) = context.freezer.prepare()?;
     let timeout = Some(Duration::from_secs(60));
-    kernel.run(&json!({"do": "rehearse"}), Some(descriptor), timeout, None).await;
+    kernel.run(&Command::Rehearse, Some(descriptor), timeout, None).await;
     frozen.ready().await?;
     Ok(frozen)
 }

@@ -15,8 +15,6 @@ pub(crate) enum Ending {
         done: Box<Done>,
         timeout: Option<Duration>,
     },
-    /// Not run, because the last snapshot is stale.
-    Stirred,
     Died,
     /// Interrupted, and would not stop.
     Hung {
@@ -38,7 +36,6 @@ impl Kernel {
     /// `cell` is the running cell's number and code, to quote the line from.
     pub(crate) fn failure(&self, ending: &Ending, cell: Option<(u32, &str)>) -> Option<Failure> {
         Some(match ending {
-            Ending::Stirred => return None,
             Ending::Done { done, timeout: Some(after) } => {
                 Failure::TimedOut { after: *after, raised: done.error.clone() }
             }
@@ -50,16 +47,11 @@ impl Kernel {
         })
     }
 
-    /// The `ident` of the thread that crashed, which is the same in every clone.
-    pub(crate) fn crashed_thread(&self) -> Option<u64> {
-        let dump = self.dump();
-        let (_, rest) = dump.split_once("Fatal Python error")?.1.split_once("Current thread 0x")?;
-        u64::from_str_radix(rest.split(' ').next()?, 16).ok()
-    }
-
-    /// What `faulthandler` wrote.
-    fn dump(&self) -> String {
-        String::from_utf8_lossy(&self.ends.last_words.borrow()).into_owned()
+    /// From what `faulthandler` wrote.
+    pub(super) fn stack(&self) -> Vec<Frame> {
+        let mut stack = stack(&String::from_utf8_lossy(&self.ends.last_words.borrow()));
+        stack.truncate(MAX_FRAMES);
+        stack
     }
 
     pub(super) fn death(&self) -> Death {
@@ -72,8 +64,7 @@ impl Kernel {
     }
 
     pub(super) fn died(&self, death: Death, cell: Option<(u32, &str)>) -> Failure {
-        let mut stack = stack(&self.dump());
-        stack.truncate(MAX_FRAMES);
+        let mut stack = self.stack();
         if let Some(frame) = stack.iter_mut().find(|frame| frame.cell.is_some())
             && let Some((_, code)) = cell.filter(|(number, _)| frame.cell == Some(*number))
         {

@@ -12,11 +12,13 @@ use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
 use tokio::sync::mpsc;
 
-use super::Message;
 use super::pieces::{Piece, Splitter};
+use super::protocol::Message;
 use crate::frozen::send_with;
 use crate::output::Collector;
 
+/// Enough for every module of `--preload` to be announced at once.
+const MAX_MESSAGES: usize = 256;
 const MAX_LAST_WORDS: usize = 1 << 20;
 
 type Messages = mpsc::Receiver<(Message, Vec<u8>)>;
@@ -29,7 +31,6 @@ pub(super) struct Ends {
     forward: mpsc::Sender<(Message, Vec<u8>)>,
     pub output: Rc<Collector>,
     pub last_words: RefCell<Vec<u8>>,
-    pub importing: RefCell<Option<String>>,
 }
 
 impl Ends {
@@ -40,7 +41,7 @@ impl Ends {
     ) -> io::Result<(Rc<Self>, Messages)> {
         rustix::io::ioctl_fionbio(&control, true)?;
         rustix::io::ioctl_fionbio(&pipe, true)?;
-        let (forward, messages) = mpsc::channel(8);
+        let (forward, messages) = mpsc::channel(MAX_MESSAGES);
         let ends = Self {
             control: UnixStream::from_std(control.into())?,
             pipe: pipe::Receiver::from_owned_fd_unchecked(pipe)?,
@@ -48,7 +49,6 @@ impl Ends {
             forward,
             output,
             last_words: RefCell::default(),
-            importing: RefCell::default(),
         };
         Ok((Rc::new(ends), messages))
     }
@@ -104,7 +104,6 @@ impl Ends {
             Piece::Text { stderr, bytes } => self.output.print(stderr, bytes),
             Piece::Message { json, blob } => match serde_json::from_slice(json) {
                 Ok(Message::Output { output }) => self.output.show(output, json.len()),
-                Ok(Message::Importing { module }) => *self.importing.borrow_mut() = Some(module),
                 Ok(message) => drop(self.forward.try_send((message, blob))),
                 Err(error) => self
                     .output

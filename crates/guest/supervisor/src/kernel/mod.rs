@@ -1,39 +1,47 @@
 //! One Python process: starting or waking it, and talking to it.
 
+mod blame;
 mod ending;
 mod ends;
 mod pieces;
+mod protocol;
 mod run;
 
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use include_dir::{Dir, include_dir};
 use rustix::pipe::PipeFlags;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde::Serialize;
 use takeback_snapshot::protocol::Wake;
+use takeback_wire::{Access, Refusal, SnapshotError, clock};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
+pub(super) use self::blame::Blame;
 pub(super) use self::ending::Ending;
 use self::ends::Ends;
+pub(super) use self::protocol::{Command, Done, Ready, Woke};
+use self::protocol::{Greeting, Message, VERSION};
 pub(super) use self::run::GRACE;
 use super::context::Context;
 use super::frozen::Frozen;
 use super::output::Collector;
 use super::processes::{Processes, Tracked};
-use takeback_wire::{Access, FailedPreload, Loss, Output, Raised, Refusal, SnapshotError, clock};
+
+/// Python that has not answered by now is taken to be kept from it, and not just slow.
+pub(super) const PATIENCE: Duration = Duration::from_secs(5);
 
 const BOOT: &str = include_str!("../../python/boot.py");
 static SOURCES: Dir = include_dir!("$CARGO_MANIFEST_DIR/python/takeback_kernel");
 
-/// A clone that has not answered by now is taken to be stuck.
-const WAKE_DEADLINE: Duration = Duration::from_secs(20);
+const START_DEADLINE: Duration = Duration::from_secs(120);
+/// Each after the first stops a thread that brought the one before it down.
+const MAX_WAKES: usize = 5;
 
 /// The process is killed when this is dropped, with all that it started.
 pub(super) struct Kernel {
@@ -45,59 +53,17 @@ pub(super) struct Kernel {
     is_ended: bool,
 }
 
-#[derive(Debug, Deserialize)]
-#[serde(tag = "event", rename_all = "snake_case")]
-enum Message {
-    /// A module of `--preload` is about to be imported.
-    Importing {
-        module: String,
-    },
-    Ready(Ready),
-    Woke(Woke),
-    Output {
-        output: Output,
-    },
-    /// Background work has made the last snapshot stale, so the command was not run.
-    Stirred,
-    Done(Done),
-}
-
-#[derive(Debug, Deserialize)]
-pub(super) struct Ready {
-    pub python: String,
-    pub failed_preloads: Vec<FailedPreload>,
-}
-
-#[derive(Debug, Default, Deserialize)]
-pub(super) struct Woke {
-    pub losses: Vec<Loss>,
-    pub names: Vec<String>,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-pub(super) struct Done {
-    pub cells: u32,
-    pub value: Value,
-    pub error: Option<Raised>,
-    pub exited: bool,
-    #[serde(skip)]
-    pub blob: Vec<u8>,
-}
-
-/// What a clone is told as it wakes.
+/// What a clone is for.
 #[derive(Clone, Copy)]
-pub(super) struct Greeting {
-    pub purpose: Wake,
+pub(super) struct Purpose {
+    pub wake: Wake,
     pub seed: Option<u64>,
     pub list_names: bool,
-    /// A thread that has crashed since the snapshot, and would do so again unless it is stopped.
-    pub crashed_thread: Option<u64>,
 }
 
-impl Greeting {
-    pub(super) fn new(purpose: Wake, seed: Option<u64>) -> Self {
-        Self { purpose, seed, list_names: false, crashed_thread: None }
+impl Purpose {
+    pub(super) fn new(wake: Wake, seed: Option<u64>) -> Self {
+        Self { wake, seed, list_names: false }
     }
 }
 
@@ -110,63 +76,65 @@ impl Kernel {
         let python = context.settings.python.display();
         let mut kernel = Self::start_python(context, output.clone())
             .map_err(|error| Refusal::io(Access::Run, &python, &error))?;
-        let modules = context.settings.modules.iter();
-        let mut sources = modules.map(|(path, source)| (path.clone(), source.as_str())).collect();
+        let (settings, mut sources) = (&context.settings, BTreeMap::new());
         collect_sources(&SOURCES, &mut sources);
         let library = takeback_snapshot::SHARED_OBJECT;
-        let settings = takeback_wire::encode(
-            &json!({"sources": sources, "preload": context.settings.preload}),
-            library.len(),
-        );
-        // If Python has died already, its last words below say more than this error would.
-        let _ = kernel.ends.send(&[&settings.unwrap_or_default(), library].concat(), None).await;
+        let sources = takeback_wire::encode(&sources, library.len()).unwrap_or_default();
         let _vigil = context.watchdog.vigil();
-        let after = context.settings.preload_timeout;
-        let Ok(message) = clock::timeout(after, kernel.next_message()).await else {
-            return Err(Refusal::StartTimedOut { module: kernel.ends.importing.take(), after });
+        let (mut module, mut after) = (None, settings.preload_timeout.max(START_DEADLINE));
+        // If Python has died already, its last words below say more than these errors would.
+        let _ = clock::timeout(after, async {
+            kernel.ends.send(&[&sources, library].concat(), None).await?;
+            kernel.send(&Command::Load { modules: &settings.modules }, None).await?;
+            kernel.send(&Command::Start { preload: &settings.preload }, None).await
+        })
+        .await;
+        let ready = loop {
+            match clock::timeout(after, kernel.next_message()).await {
+                Ok(Some((Message::Importing { module: next }, _))) => {
+                    (module, after) = (Some(next), settings.preload_timeout);
+                }
+                Ok(Some((Message::Ready(ready), _))) => break Some(ready),
+                Ok(_) => break None,
+                Err(_) => return Err(Refusal::StartTimedOut { module, after }),
+            }
         };
         let (printed, _) = output.finish();
-        match message {
-            Some((Message::Ready(ready), _)) => Ok((kernel, ready)),
-            _ => {
-                let failure = kernel.died(kernel.death(), None).into();
-                Err(Refusal::PythonNotStarted { python: python.to_string(), failure, printed })
-            }
-        }
+        let Some(ready) = ready else {
+            let failure = kernel.died(kernel.death(), None).into();
+            return Err(Refusal::PythonNotStarted { python: python.to_string(), failure, printed });
+        };
+        Ok((kernel, ready))
     }
 
+    /// The clone stops the work that `blame` names, and any that would keep it from answering.
     pub(super) async fn wake(
         context: &Context,
         frozen: &Frozen,
-        mut greeting: Greeting,
+        Purpose { wake, seed, list_names }: Purpose,
+        blame: &mut Blame,
         output: Rc<Collector>,
     ) -> Result<(Self, Woke), SnapshotError> {
-        for _ in 0..3 {
-            let ([control, their_control], [reader, writer]) = plumbing()?;
-            let before = Instant::now();
-            let pid =
-                frozen.wake(greeting.purpose, [their_control.as_fd(), writer.as_fd()]).await?;
-            drop((their_control, writer));
-            let process = context.processes.track_kernel(pid, before);
-            let mut kernel = Self::adopt(context, process, control, reader, output.clone())?;
-            let Greeting { seed, list_names, crashed_thread, .. } = greeting;
-            let message =
-                json!({"seed": seed, "list_names": list_names, "crashed_thread": crashed_thread});
-            let probe = async {
-                // If it has died already, its last words are still wanted.
-                let _ = kernel.send(&message, None).await;
-                kernel.next_message().await
-            };
-            match clock::timeout(WAKE_DEADLINE, probe).await {
-                Ok(Some((Message::Woke(woke), _))) => return Ok((kernel, woke)),
-                Ok(_) => greeting.crashed_thread = kernel.crashed_thread(),
-                Err(_) => return Err(SnapshotError::CloneDidNotAnswer),
+        let woken = async {
+            let is_busy = frozen.ready().await?.is_busy;
+            for _ in 0..if is_busy { MAX_WAKES } else { 1 } {
+                let ([control, their_control], [reader, writer]) = plumbing()?;
+                let (order, before) = (blame.order(wake), Instant::now());
+                let pid = frozen.wake(&order, [their_control.as_fd(), writer.as_fd()]).await?;
+                drop((their_control, writer));
+                let process = context.processes.track_kernel(pid, before);
+                let mut kernel = Self::adopt(context, process, control, reader, output.clone())?;
+                let (stack, is_background) = (&blame.stack, blame.is_background);
+                match kernel.greet(&Greeting { seed, list_names, stack, is_background }).await? {
+                    Some(woke) => return Ok((kernel, woke)),
+                    None => blame.accuse(&kernel, true),
+                }
             }
-            if greeting.crashed_thread.is_none() {
-                break;
-            }
-        }
-        Err(SnapshotError::CloneDied)
+            Err(SnapshotError::CloneDied)
+        };
+        let woken: Result<(Self, Woke), _> = woken.await;
+        blame.close(woken.as_ref().is_ok_and(|(_, woke)| woke.is_explained));
+        woken
     }
 
     pub(super) fn pid(&self) -> i32 {
@@ -180,7 +148,9 @@ impl Kernel {
     /// Kills it and its subprocesses. Returns their names, and something to wait for its exit with.
     pub(super) fn end(&mut self, with_daemons: bool) -> (Vec<String>, Rc<Tracked>) {
         self.is_ended = true;
-        let names = self.processes.end_family(&self.process, with_daemons);
+        let mut names = self.processes.end_family(&self.process, with_daemons);
+        // A snapshot that has not reported looks like a subprocess.
+        names.retain(|name| name != "takeback-frozen");
         self.ends.drain();
         (names, self.process.clone())
     }
@@ -190,7 +160,7 @@ impl Kernel {
         let settings = &context.settings;
         let before = Instant::now();
         // The control socket goes in as standard input, and `boot.py` moves it.
-        let child = Command::new(&settings.python)
+        let child = std::process::Command::new(&settings.python)
             .args(["-u", "-c", BOOT])
             .env_clear()
             .env("PYTHONUNBUFFERED", "1")
@@ -226,8 +196,30 @@ impl Kernel {
         Ok(Self { process, processes, ends, reader, messages, is_ended: false })
     }
 
-    async fn send(&self, command: &Value, descriptor: Option<OwnedFd>) -> io::Result<()> {
-        self.ends.send(&takeback_wire::encode(command, 0)?, descriptor).await
+    /// None if it has died, or if a thread keeps it from answering.
+    async fn greet(&mut self, greeting: &Greeting<'_>) -> Result<Option<Woke>, SnapshotError> {
+        // If it has died already, its last words are still wanted.
+        let _ = self.send(greeting, None).await;
+        for _ in 0..4 {
+            match clock::timeout(PATIENCE, self.next_message()).await {
+                Ok(Some((Message::Woke(woke), _))) if woke.version == VERSION => {
+                    return Ok(Some(woke));
+                }
+                Ok(Some((Message::Woke(Woke { version: theirs, .. }), _))) => {
+                    return Err(SnapshotError::OtherVersion { theirs, ours: VERSION });
+                }
+                Ok(_) => return Ok(None),
+                Err(_) if self.find_blockers(false).await && self.messages.is_empty() => {
+                    return Ok(None);
+                }
+                Err(_) => self.clear_suspects(),
+            }
+        }
+        Err(SnapshotError::CloneDidNotAnswer)
+    }
+
+    async fn send(&self, message: &impl Serialize, descriptor: Option<OwnedFd>) -> io::Result<()> {
+        self.ends.send(&takeback_wire::encode(message, 0)?, descriptor).await
     }
 
     /// None once the process has ended.
@@ -250,10 +242,6 @@ impl Drop for Kernel {
         }
         self.reader.abort();
     }
-}
-
-pub(super) fn call_command(function: &str, arguments: &Value) -> Value {
-    json!({"do": "call", "function": function, "arguments": arguments})
 }
 
 /// A control socket and an output pipe, our end of each first.

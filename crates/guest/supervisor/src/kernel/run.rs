@@ -4,24 +4,25 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use rustix::process::Signal;
-use serde_json::Value;
-use takeback_wire::{Event, clock};
+use takeback_wire::{Event, SnapshotError, clock};
 use tokio::time::{Instant, sleep_until};
 
-use super::{Done, Ending, Kernel, Message};
+use super::{Command, Done, Ending, Kernel, Message, PATIENCE};
+use crate::frozen::Frozen;
 use crate::job::{Control, Job};
 use crate::processes::{kill, ticks_since_boot};
+use crate::threads;
 
 /// How long an interrupted cell has to stop.
 pub(crate) const GRACE: Duration = Duration::from_secs(1);
 const PROGRESS_EVERY: Duration = Duration::from_millis(500);
 
 impl Kernel {
-    /// With a `descriptor`, the kernel freezes a snapshot on it straight after its answer.
-    /// Unless the ending is `Done` or `Stirred`, the kernel is of no more use.
+    /// With a `descriptor`, the kernel freezes a snapshot on it when the command is done.
+    /// Unless the ending is `Done`, the kernel is of no more use.
     pub(crate) async fn run(
         &mut self,
-        command: &Value,
+        command: &Command<'_>,
         descriptor: Option<OwnedFd>,
         timeout: Option<Duration>,
         job: Option<&Job>,
@@ -32,7 +33,7 @@ impl Kernel {
     /// `grace` is how long the command has to stop after its timeout.
     pub(crate) async fn run_with_grace(
         &mut self,
-        command: &Value,
+        command: &Command<'_>,
         descriptor: Option<OwnedFd>,
         timeout: Option<Duration>,
         grace: Duration,
@@ -59,8 +60,12 @@ impl Kernel {
             tokio::select! {
                 biased;
                 message = self.next_message() => match message {
-                    Some((Message::Done(done), blob)) => return Ending::Done { done: Box::new(Done { blob, ..done }), timeout },
-                    Some((Message::Stirred, _)) => return Ending::Stirred,
+                    Some((Message::Done(done), blob)) => {
+                        if done.has_threads {
+                            self.process.note_faults();
+                        }
+                        return Ending::Done { done: Box::new(Done { blob, ..done }), timeout };
+                    }
                     Some(_) => {}
                     None => return Ending::Died,
                 },
@@ -105,6 +110,50 @@ impl Kernel {
         }
     }
 
+    /// Ends once the snapshot has been taken or has failed, or the kernel has died. If this future
+    /// is dropped with the snapshot, the kernel takes it when it can, and it exits at once.
+    pub(crate) async fn freeze(&self, frozen: &Frozen, descriptor: OwnedFd) {
+        let _ = self.send(&Command::Freeze, Some(descriptor)).await;
+        tokio::select! {
+            () = frozen.arrival() => {}
+            () = self.process.exit() => {}
+        }
+        if self.is_alive() && matches!(frozen.ready().await, Err(SnapshotError::NotTaken)) {
+            // A dying process closes its descriptors some time before it is seen to exit.
+            let _ = clock::timeout(PATIENCE, self.process.exit()).await;
+        }
+        self.process.note_faults();
+        self.ends.drain();
+    }
+
+    /// Between cells, this ends the task that has the event loop, if that is in Python code.
+    pub(crate) fn interrupt_task(&self) {
+        self.process.signal(Signal::INT);
+    }
+
+    /// Notes the suspects of a kernel that does not answer, and has Python write down where it is,
+    /// which it does even from inside a C call. True if a thread other than the main one is named.
+    pub(crate) async fn find_blockers(&self, is_background: bool) -> bool {
+        let blockers = threads::blockers(self.pid(), is_background).await;
+        let is_named = blockers.iter().any(|tid| *tid != self.pid());
+        self.process.suspects.set(Some(blockers));
+        let length = || self.ends.last_words.borrow().len();
+        let before = length();
+        let mut heard = before;
+        self.process.signal(Signal::STKFLT);
+        for _ in 0..100 {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+            if length() > before && length() == std::mem::replace(&mut heard, length()) {
+                break;
+            }
+        }
+        is_named
+    }
+
+    pub(crate) fn clear_suspects(&self) {
+        self.process.suspects.take();
+    }
+
     /// Gives an interrupted cell its moment to stop, for when there is no snapshot to go back to.
     pub(crate) async fn has_stopped(&mut self) -> bool {
         matches!(clock::timeout(GRACE, self.next_message()).await, Ok(Some((Message::Done(_), _))))
@@ -123,17 +172,8 @@ impl Kernel {
         }
     }
 
-    /// Has Python write down where it is, which it does even from inside a C call.
-    async fn give_up(&mut self, timeout: Option<Duration>) -> Ending {
-        self.process.signal(Signal::STKFLT);
-        let mut heard = 0;
-        for _ in 0..40 {
-            tokio::time::sleep(Duration::from_millis(2)).await;
-            let length = self.ends.last_words.borrow().len();
-            if length > 0 && length == std::mem::replace(&mut heard, length) {
-                break;
-            }
-        }
+    async fn give_up(&self, timeout: Option<Duration>) -> Ending {
+        self.find_blockers(false).await;
         Ending::Hung { timeout }
     }
 }

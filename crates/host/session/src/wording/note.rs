@@ -21,8 +21,11 @@ pub(crate) fn note(note: Note) -> String {
             let (how, restored) = (how.unwrap_or_default(), Restored::from(restored));
             format!("Between cells, Python ended. {how} {restored}")
         }
-        Note::BackgroundBlocked { restored } => format!(
-            "Background work blocked or crashed Python, so it was ended. {}",
+        Note::BackgroundBlocked { restored: None } => {
+            "Background work kept the cell from starting, so it was interrupted.".to_owned()
+        }
+        Note::BackgroundBlocked { restored: Some(restored) } => format!(
+            "Background work blocked Python and kept the cell from starting, so it was ended. {}",
             Restored::from(restored)
         ),
         Note::UndoStepsDropped { dropped, left } => format!(

@@ -80,6 +80,10 @@ fn message(refusal: wire::Refusal) -> String {
             }
         }
         PythonNotRunning => "Python is not running.".to_owned(),
+        PythonBusy => {
+            "Python is busy with a thread or a task, which was left to run. Try again later."
+                .to_owned()
+        }
 
         UnknownBranch => "The session has been closed.".to_owned(),
         BranchClosed => "The session was closed while this call ran.".to_owned(),

@@ -34,9 +34,13 @@ impl From<wire::Restored> for Restored {
         if !restored.removed_variables.is_empty() {
             report += &format!(" Variables removed: {}.", list(&restored.removed_variables, ", "));
         }
-        let not_restored = losses(&restored.losses);
-        if !not_restored.is_empty() {
-            report += &format!(" Not restored: {}.", list(&not_restored, "; "));
+        let (rewound, lost): (Vec<_>, Vec<_>) =
+            restored.losses.iter().cloned().partition(|loss| matches!(loss, Loss::Rewound { .. }));
+        if !lost.is_empty() {
+            report += &format!(" Not restored: {}.", list(&losses(&lost), "; "));
+        }
+        for clause in losses(&rewound) {
+            report += &format!(" Background {clause}.");
         }
         for note in &restored.files {
             report += &format!("\n{}", files::sentence(note));
@@ -50,7 +54,7 @@ impl From<wire::Restored> for Restored {
         Self {
             state: restored.state,
             fell_back: restored.fell_back.is_some(),
-            not_restored,
+            not_restored: losses(&restored.losses),
             report,
         }
     }
@@ -86,8 +90,8 @@ pub(crate) fn losses(losses: &[Loss]) -> Vec<String> {
     losses.iter().map(loss).filter(|clause| seen.insert(clause.clone())).collect()
 }
 
-pub(crate) fn snapshot_error(error: &SnapshotError) -> &str {
-    match error {
+pub(crate) fn snapshot_error(error: &SnapshotError) -> String {
+    let words = match error {
         SnapshotError::Disabled => "takeback was started with --no-snapshots",
         SnapshotError::Unsupported => {
             "their library needs glibc on x86-64, and leave to run code from memory"
@@ -97,8 +101,12 @@ pub(crate) fn snapshot_error(error: &SnapshotError) -> &str {
         SnapshotError::Gone => "its process has ended",
         SnapshotError::CloneDidNotAnswer => "its clone did not answer",
         SnapshotError::CloneDied => "its clone died as it woke",
+        SnapshotError::OtherVersion { theirs, ours } => &format!(
+            "its kernel takes version {theirs} of the commands, and this is version {ours}"
+        ),
         SnapshotError::Os(error) => error,
-    }
+    };
+    words.to_owned()
 }
 
 fn loss(loss: &Loss) -> String {
@@ -115,13 +123,12 @@ fn loss(loss: &Loss) -> String {
             format!("the contents of {path}, which is mapped as shared memory")
         }
         Loss::Unbound { address } => format!("{address} is in use, so its socket is closed"),
-        Loss::Closed { what } => match what.as_str() {
-            "pipe" | "socket" => format!("a {what} to another process is closed"),
-            _ if what.starts_with("/dev") || what.starts_with("anon") => {
-                format!("{what} is closed")
-            }
-            _ => format!("the connection to {what} is closed"),
-        },
+        Loss::Closed { path } => format!("{path} is closed"),
+        Loss::Connection { address } if address.is_empty() => {
+            "a socket to another process is closed".to_owned()
+        }
+        Loss::Connection { address } => format!("the connection to {address} is closed"),
+        Loss::Pipe => "a pipe to another process is closed".to_owned(),
         Loss::SubprocessesEnded { names } => {
             let mut kinds = names.clone();
             kinds.sort();
@@ -134,11 +141,31 @@ fn loss(loss: &Loss) -> String {
         Loss::SubprocessStays { name } => {
             format!("subprocess {name} stays with the parent session")
         }
-        Loss::ThreadStopped => "the thread that crashed, which was stopped".to_owned(),
-        Loss::TasksCancelled => {
-            "the background tasks, which were cancelled as one crashed".to_owned()
+        Loss::ThreadStopped { name } => {
+            format!("the thread that crashed, which was stopped: {name}")
         }
+        Loss::TasksCancelled { names } => {
+            format!(
+                "the background tasks that crashed, which were cancelled: {}",
+                list(names, ", ")
+            )
+        }
+        Loss::SuspectsStopped { names } => format!(
+            "the background work that may have been the cause, which was stopped: {}",
+            list(names, ", ")
+        ),
+        Loss::Rewound { threads, tasks } => under_way(threads, tasks, "were rewound"),
+        Loss::Doubled { threads, tasks } => under_way(threads, tasks, "now run in both sessions"),
         Loss::File(file) => files::not_restored(file),
         Loss::MoreFiles { count } => format!("{count} more"),
     }
+}
+
+fn under_way(threads: &[String], tasks: &[String], fate: &str) -> String {
+    let kinds = match (threads, tasks) {
+        (_, []) => "threads",
+        ([], _) => "tasks",
+        _ => "threads and tasks",
+    };
+    format!("{kinds} {fate} and may repeat work: {}", list(&[threads, tasks].concat(), ", "))
 }

@@ -5,44 +5,60 @@ import os
 import sys
 import threading
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..link import Message
 from ..snapshot import BRANCH, REPLACE, Woken
-from . import children, handles
+from . import children, handles, work
 from .children import Children, note_children, watch_children
 
-__all__ = ["note_children", "recover", "reseed", "watch_children", "working_folder"]
+__all__ = ["note", "recover", "watch_children"]
 
 
-def recover(woken: Woken, earlier: Children, folder: str | None) -> list[dict[str, str]]:
+class Notes(NamedTuple):
+    """What a clone could not find out for itself."""
+
+    children: Children
+    threads: work.Threads
+    folder: str | None
+
+
+def note() -> Notes:
+    return Notes(note_children(), work.note_threads(), _working_folder())
+
+
+def recover(woken: Woken, earlier: Notes, loop: Any, greeting: Message) -> list[Message]:
     """Returns what could not be restored."""
     # First, and without any I/O, so that other threads have had no turn yet.
-    orphans = children.disown(earlier)
+    orphans = children.disown(earlier.children)
     threading.main_thread()._native_id = os.getpid()  # type: ignore[attr-defined]
+    work.renumber(woken, earlier.threads)
     if sys.version_info < (3, 12) and threading.active_count() > 1:
         _remind_event_loops()
     if kind := getattr(sys.modules.get("fsspec.asyn"), "AsyncFileSystem", None):
         _reassure_file_systems(kind)
-    if folder and not working_folder():
+    if earlier.folder and not _working_folder():
         # It was deleted, and a restore of files may have made it again.
         with suppress(OSError):
-            os.chdir(folder)
+            os.chdir(earlier.folder)
+    if greeting["seed"] is not None:
+        _reseed(greeting["seed"])
     if woken.purpose not in (REPLACE, BRANCH):
         return []
-    losses = handles.mend(woken.losses)
+    losses = work.account(woken, earlier.threads, loop, greeting) + handles.mend(woken.losses)
     if woken.purpose == BRANCH:
         losses += [{"kind": "subprocess_stays", "name": name} for name in orphans]
     return losses
 
 
-def working_folder() -> str | None:
+def _working_folder() -> str | None:
     try:
         return os.getcwd()
     except OSError:
         return None
 
 
-def reseed(seed: int) -> None:
+def _reseed(seed: int) -> None:
     """Gives a fresh session random numbers of its own."""
     modules: dict[str, Any] = sys.modules
     if "random" in modules:

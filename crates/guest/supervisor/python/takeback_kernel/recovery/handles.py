@@ -11,7 +11,11 @@ from typing import Any
 from .. import snapshot
 from ..snapshot import Loss
 
-_SUBJECTS = {"closed": "what", "unbound": "address"}
+# What the supervisor calls the subject of each kind of loss.
+_SUBJECTS = {
+    **dict.fromkeys(("appended", "changed", "locked", "left", "mapping", "closed", "pipe"), "path"),
+    **dict.fromkeys(("connection", "unbound"), "address"),
+}
 
 
 def mend(losses: list[Loss]) -> list[dict[str, str]]:
@@ -22,10 +26,10 @@ def mend(losses: list[Loss]) -> list[dict[str, str]]:
             _drop_repeated_writes(descriptor, int(old_size))
         elif kind == "shared":
             _take_buffered(descriptor)
-            continue
         elif kind in ("changed", "locked", "left"):
             disabled.add(subject)
-        listed.append({"kind": kind, _SUBJECTS.get(kind, "path"): _relative(subject)})
+        if kind in _SUBJECTS:
+            listed.append({"kind": kind, _SUBJECTS[kind]: _relative(subject)})
     if disabled:
         _close_sqlite(disabled)
         _close_duckdb(disabled)

@@ -1,0 +1,66 @@
+//! Finds the thread that keeps a kernel from answering, or that fills its memory.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use procfs::process::{Process, Task};
+
+/// Each thread's page faults, and its clock ticks in the operating system's code.
+#[derive(Default)]
+pub(crate) struct Faults(HashMap<i32, [u64; 2]>);
+
+impl Faults {
+    pub(crate) fn of(pid: i32) -> Self {
+        Self(each_thread(pid, |task| task.stat().ok().map(|stat| [stat.minflt, stat.stime])))
+    }
+
+    /// The thread that has spent the longest on getting new memory since `earlier`. Counting
+    /// faults would not do, as one brings either a small page or 512 times as much.
+    pub(crate) fn fastest_grower(&self, earlier: &Self) -> Option<i32> {
+        const MICROSECONDS_FOR_A_HUGE_PAGE: u64 = 200;
+        let tick = 1_000_000 / procfs::ticks_per_second();
+        let microseconds = |tid: &i32| {
+            let (now, then) = (self.0[tid], earlier.0.get(tid).copied().unwrap_or_default());
+            let [faults, ticks] = [0, 1].map(|index| now[index].saturating_sub(then[index]));
+            faults + (ticks * tick).min(faults * MICROSECONDS_FOR_A_HUGE_PAGE)
+        };
+        self.0.keys().copied().max_by_key(microseconds)
+    }
+}
+
+/// The threads that may hold the GIL that the main thread waits for, or else the main thread.
+/// `could_sleep` says to go on looking though no thread is running, and may then find none.
+///
+/// A thread that waits for the GIL wakes every 5 ms to ask for it. One that keeps it never waits.
+pub(crate) async fn blockers(pid: i32, could_sleep: bool) -> Vec<i32> {
+    let look = || {
+        each_thread(pid, |task| {
+            let status = task.status().ok()?;
+            Some((status.state.starts_with('R'), status.voluntary_ctxt_switches?))
+        })
+    };
+    let (first, mut running) = (look(), Vec::new());
+    for round in 1..=40 {
+        if first.len() < 2 {
+            return vec![pid];
+        }
+        tokio::time::sleep(Duration::from_millis(50)).await;
+        let now = look();
+        let waits = |tid: &i32| Some(now.get(tid)?.1.saturating_sub(first.get(tid)?.1));
+        let never_waits = |tid: &i32| *tid != pid && now[tid].0 && waits(tid) == Some(0);
+        running = now.keys().copied().filter(never_waits).collect();
+        match waits(&pid).unwrap_or(0) {
+            _ if running.is_empty() && !could_sleep => return vec![pid],
+            ..2 if round >= 6 => return vec![pid],
+            60.. => break,
+            _ => {}
+        }
+    }
+    running
+}
+
+fn each_thread<T>(pid: i32, read: impl Fn(&Task) -> Option<T>) -> HashMap<i32, T> {
+    let tasks = Process::new(pid).and_then(|process| process.tasks());
+    let tasks = tasks.into_iter().flatten().flatten();
+    tasks.filter_map(|task| Some((task.tid, read(&task)?))).collect()
+}
