@@ -16,7 +16,7 @@ Namespace = dict[str, Any]
 
 UNDO_STEPS = 20
 NAMES = "abcd"
-CRASHES = ["__import__('ctypes').string_at(0)", "__import__('os')._exit(0)", "raise SystemExit"]
+CRASHES = ["__import__('ctypes').string_at(0)", "__import__('os')._exit(0)", "exit(1)"]
 # Equal lists at one place are aliases, so this shows identity as well as value.
 VIEW = (
     "[(n, g[n], min(m for m in 'abcd' if g.get(m) is g[n]))"

@@ -38,6 +38,7 @@ pub enum Death {
 pub enum Limit {
     Memory { bytes: u64 },
     Processes { count: u32 },
+    DiskReserve { bytes: u64 },
 }
 
 /// A Python exception.
@@ -50,6 +51,7 @@ pub struct Raised {
     /// In the deepest frame that belongs to a cell.
     pub line: Option<u32>,
     pub excerpt: String,
+    /// Empty if it stands in the cell's output, as that of a script that `%run` ran.
     pub traceback: String,
 }
 

@@ -1,4 +1,4 @@
-//! What the next reply should tell, though its own cell did not cause it.
+//! What a reply should tell beside its cell's output.
 
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +25,11 @@ pub enum Note {
     UndoStepsDropped {
         dropped: usize,
         left: usize,
+    },
+    /// A `!command` of the cell failed. A negative status is a signal.
+    ExitStatus {
+        command: String,
+        status: i32,
     },
     Cancelled {
         result: Cancellation,

@@ -57,7 +57,7 @@ impl Context {
     }
 
     pub(crate) fn new_collector(&self) -> Rc<Collector> {
-        Collector::new(self.workspace.clone(), self.settings.limits.output_characters)
+        Collector::new(&self.settings.workspace, self.settings.limits.output_characters)
     }
 
     pub(crate) fn has_snapshots(&self) -> bool {

@@ -14,9 +14,6 @@ use tempfile::NamedTempFile;
 
 use crate::files::SetAside;
 
-/// Holds images and long output.
-const OUR_FOLDER: &str = ".takeback";
-
 #[derive(Clone)]
 pub(super) struct Workspace {
     root: PathBuf,
@@ -59,7 +56,7 @@ impl Workspace {
                 let inner = entry.map_err(|error| failed(path, &error))?.path();
                 if !inner.symlink_metadata().is_ok_and(|found| found.is_dir()) {
                     names.push(inner.strip_prefix(&top).unwrap_or(&inner).display().to_string());
-                } else if inner != self.root.join(OUR_FOLDER) {
+                } else if inner != self.root.join(".takeback") {
                     folders.push(inner);
                 }
             }
@@ -102,22 +99,6 @@ impl Workspace {
         let folder = File::open(parent).map_err(|error| failed(path, &error))?;
         self.confirm(&folder, path, Access::Delete)?;
         fs::remove_file(through(&folder).join(name)).map_err(|error| failed(path, &error))
-    }
-
-    /// Makes a new file in our own folder, and returns it with the path to show for it.
-    pub(super) fn create_ours(&self, stem: &str, extension: &str) -> io::Result<(File, String)> {
-        let folder = self.root.join(OUR_FOLDER);
-        if fs::create_dir(&folder).is_ok() {
-            fs::write(folder.join(".gitignore"), "*\n")?;
-        }
-        let opened = File::open(&folder)?;
-        self.confirm(&opened, OUR_FOLDER, Access::Write)
-            .map_err(|_| ErrorKind::PermissionDenied)?;
-        let name = format!("{stem}-{:08x}.{extension}", uuid::Uuid::new_v4().as_fields().0);
-        Ok((
-            File::create_new(through(&opened).join(&name))?,
-            folder.join(name).display().to_string(),
-        ))
     }
 
     /// The name by which the file history knows `path`.

@@ -8,6 +8,7 @@ from typing import Any
 from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
 
+from . import streams
 from .link import Message
 
 # What is worth computing for a reader of text and images.
@@ -82,6 +83,7 @@ class Publisher(DisplayPublisher):
         _send(self.shell, "update" if update else "display", data, metadata, display_id=display_id)
 
     def clear_output(self, wait: bool = False) -> None:
+        streams.flush()
         self.shell.link.send({"event": "output", "output": {"kind": "clear", "wait": bool(wait)}})
 
 
@@ -102,6 +104,7 @@ def show_markup_as_text(shell: Any) -> None:
 def _send(shell: Any, kind: str, data: Message, metadata: Message | None, **more: Any) -> None:
     metadata = _clean(metadata, shell.rich) if metadata else {}
     output = {"kind": kind, "data": _clean(data, shell.rich), "metadata": metadata, **more}
+    streams.flush()
     shell.link.send({"event": "output", "output": output})
 
 

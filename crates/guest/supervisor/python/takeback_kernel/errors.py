@@ -5,9 +5,10 @@ import re
 import sys
 import traceback
 from asyncio import CancelledError
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any
 
+from . import streams
 from .link import Message
 from .variables import describe, short
 
@@ -17,8 +18,10 @@ _MAX_MESSAGE_LENGTH = 10_000
 _MAX_LOCALS = 100
 
 _last: BaseException | None = None
-# What IPython was asked to show in this cell. A magic may show an error and carry on.
-_shown: list[BaseException] = []
+# Errors that IPython showed once the cell's code had ended. One may be the cell's own.
+_deferred: list[BaseException] = []
+# The first error in code that a magic such as `%run` ran. The cell goes on after it.
+_nested: BaseException | None = None
 
 
 def cell_name(number: int, repeat: int = 0) -> str:
@@ -26,15 +29,48 @@ def cell_name(number: int, repeat: int = 0) -> str:
     return f"<ipython-cell-{number}-{repeat}>" if repeat else f"<ipython-cell-{number}>"
 
 
-def show(error: BaseException) -> None:
-    _shown.append(error)
+def show(error: BaseException, fails_cell: bool) -> None:
+    """Prints an error in its place among the output, unless the reply may yet end with it."""
+    global _nested
+    callers = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if _is_cell(frame)]
+    if not callers:
+        _deferred.append(error)
+    elif not fails_cell:
+        _print(error)
+    elif error is not _nested and not is_clean_exit(error):
+        # The traceback stops at the magic that caught it, short of the cell's line.
+        for frame in callers:
+            error.__traceback__ = TracebackType(
+                error.__traceback__, frame, frame.f_lasti, frame.f_lineno
+            )
+        _print(error)
+        _nested = error if _nested is None else _nested
 
 
-def print_unreported(reported: BaseException | None) -> None:
-    for error in _shown:
+def print_unreported(reported: BaseException | None) -> BaseException | None:
+    """Ends a cell's output. Returns the first error that a magic printed and the cell survived."""
+    global _nested
+    streams.flush()
+    for error in _deferred:
         if error is not reported:
-            print(format_traceback(error), file=sys.stderr)
-    _shown.clear()
+            _print(error)
+    _deferred.clear()
+    nested, _nested = _nested, None
+    return nested
+
+
+def conclude(error: BaseException | None, interrupted: bool) -> Message:
+    """Says whether a cell has failed, given the exception that ended it, if one did."""
+    nested = print_unreported(error)
+    if error is not None and error is not nested and not is_clean_exit(error):
+        return record(error, interrupted)
+    if nested is None:
+        return {}
+    return {"error": {**record(nested, interrupted)["error"], "traceback": ""}}
+
+
+def is_clean_exit(error: BaseException) -> bool:
+    return isinstance(error, SystemExit) and isinstance(error.code, int | None) and not error.code
 
 
 def record(error: BaseException, interrupted: bool = False) -> Message:
@@ -93,6 +129,16 @@ def format_traceback(error: BaseException) -> str:
     return _CELL_FRAME.sub(r"Cell In[\1], \2", text).rstrip()
 
 
+def _print(error: BaseException) -> None:
+    # Past `%%capture`, since the reply points to it.
+    streams.flush()
+    print(format_traceback(error), file=sys.__stderr__)
+
+
+def _is_cell(frame: FrameType) -> bool:
+    return bool(_CELL.fullmatch(frame.f_code.co_filename))
+
+
 def _without_our_frames(stack: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
     def is_ours(name: str) -> bool:
         return name.startswith(("<takeback_", "<decorator-gen")) or "/IPython/core/" in name
@@ -119,7 +165,7 @@ def _locate(error: BaseException) -> Message:
 
 def _deepest_cell_frame(error: BaseException) -> tuple[FrameType | None, int | None]:
     frames = traceback.walk_tb(error.__traceback__)
-    in_cells = [entry for entry in frames if _CELL.fullmatch(entry[0].f_code.co_filename)]
+    in_cells = [entry for entry in frames if _is_cell(entry[0])]
     return in_cells[-1] if in_cells else (None, None)
 
 

@@ -8,15 +8,15 @@ each small enough to be written atomically. ``kernel/pieces.rs`` reads them.
 import ctypes
 import errno
 import fcntl
-import io
 import json
 import os
 import socket
 import struct
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
+
+from . import streams
 
 Message = dict[str, Any]
 
@@ -30,7 +30,6 @@ _ROOM_FOR_DESCRIPTOR = socket.CMSG_SPACE(_DESCRIPTOR.size)
 _RECEIVING = int(socket.MSG_WAITALL | socket.MSG_CMSG_CLOEXEC)
 
 # Bound now, because a cell may patch these.
-_write = os.write
 _libc = ctypes.PyDLL(None, use_errno=True)
 _encode = json.JSONEncoder(default=str).encode
 _encode_unescaped = json.JSONEncoder(default=str, ensure_ascii=False).encode
@@ -81,13 +80,10 @@ class Link:
     def send_pieces(self, kind: bytes, data: bytes) -> None:
         for start in range(0, len(data), _PIECE):
             piece = data[start : start + _PIECE]
-            _write(self.output, _MARK + kind + len(piece).to_bytes(2, "little") + piece)
+            streams.write_all(self.output, _MARK + kind + len(piece).to_bytes(2, "little") + piece)
 
     def take_over_standard_streams(self) -> None:
-        """Nothing is buffered, so a crash loses nothing that was printed."""
-        for name, raw in (("stdout", io.FileIO(1, "w", closefd=False)), ("stderr", _Errors(self))):
-            stream = _Stream(raw, encoding="utf-8", errors="replace", write_through=True)  # type: ignore[type-var]
-            setattr(sys, name, stream)
+        streams.install(lambda data: self.send_pieces(b"E", data))
 
     def _read(self, length: int) -> bytes:
         data = b""
@@ -99,29 +95,6 @@ class Link:
 def require_json(value: object) -> None:
     """The supervisor could not read NaN, and would wait for an answer in vain."""
     _encode_strictly(value)
-
-
-class _Stream(io.TextIOWrapper):
-    def close(self) -> None:
-        """Stays open, for the cells that follow."""
-
-
-class _Errors(io.RawIOBase):
-    name = "<stderr>"
-
-    def __init__(self, link: Link) -> None:
-        self._link = link
-
-    def write(self, data: Any) -> int:
-        data = bytes(data)
-        self._link.send_pieces(b"E", data)
-        return len(data)
-
-    def writable(self) -> bool:
-        return True
-
-    def fileno(self) -> int:
-        return 2
 
 
 def _read_message(read: Callable[[int], bytes], header: bytes = b"") -> Message:

@@ -17,12 +17,14 @@ from IPython.core.compilerop import CachingCompiler
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
-from . import errors
+from . import errors, streams
 from .background import Background
 from .display import PLAIN_TYPES, Publisher, ResultHook, show_markup_as_text
 from .history import History
 from .link import Link, Message
 from .shortcut import Shortcut
+
+_MAX_EXIT_NOTES = 5
 
 
 class Shell(InteractiveShell):
@@ -33,6 +35,7 @@ class Shell(InteractiveShell):
     _standard_output: object
     _shortcut: Shortcut
     _at_start: list[tuple[Any, Any]]
+    _notes: list[Message]
     # As traits, these would cost each cell a validation and a notification. See `shortcut`.
     execution_count = 1
     last_execution_succeeded = True
@@ -56,7 +59,7 @@ class Shell(InteractiveShell):
             display_pub_class=Publisher,
             loop_runner=background.run_cell,
         )
-        shell._standard_output = sys.stdout
+        shell._standard_output, shell._notes = sys.stdout, []
         shell.display_formatter.active_types = PLAIN_TYPES
         shell.set_hook("show_in_pager", page.as_hook(page.display_page), 99)
         for name in ("undo", "snapshot", "restore"):
@@ -75,17 +78,18 @@ class Shell(InteractiveShell):
             formatter = self.display_formatter
             formatter.active_types = formatter.format_types if rich else PLAIN_TYPES
         error: BaseException | None
+        self._notes.clear()
         try:
+            # For C code and subprocesses, which would not wait. See `streams.write_all`.
+            os.set_blocking(self.link.output, True)
             with self.background:
                 result = self._shortcut.run(code) if store_history else None
                 result = result or self.run_cell(code, store_history=store_history, silent=silent)
             error = result.error_before_exec or result.error_in_exec
         except BaseException as escaped:
             error = escaped
-        errors.print_unreported(error)
-        if error is None:
-            return {}
-        return errors.record(error, self.background.was_interrupted)
+        answer = errors.conclude(error, self.background.was_interrupted)
+        return {**answer, "notes": self._notes} if self._notes else answer
 
     def rehearse(self) -> None:
         code, callbacks = "answer = 6 * 7; answer", self.events.callbacks
@@ -112,6 +116,8 @@ class Shell(InteractiveShell):
 
     def system(self, cmd: str) -> None:
         command = self.var_expand(cmd, depth=1)
+        streams.flush()
+        os.set_blocking(self.link.output, True)
         # The command writes straight to our output, unless something like %%capture wants it.
         pipe = None if sys.stdout is self._standard_output else subprocess.PIPE
         with subprocess.Popen(
@@ -124,13 +130,17 @@ class Shell(InteractiveShell):
         ) as child:
             try:
                 sys.stdout.writelines(child.stdout or ())
-                self.user_ns["_exit_code"] = child.wait()
+                status = self.user_ns["_exit_code"] = child.wait()
             except KeyboardInterrupt:
                 child.kill()
                 raise
             finally:
                 # It may have installed a package.
                 importlib.invalidate_caches()
+        if status and getattr(self, "system_raise_on_error", False):
+            raise subprocess.CalledProcessError(status, command)
+        if status and len(self._notes) < _MAX_EXIT_NOTES:
+            self._notes.append({"kind": "exit_status", "command": command[:200], "status": status})
 
     def showtraceback(self, exc_tuple: Any = None, *arguments: Any, **options: Any) -> None:
         error = exc_tuple[1] if exc_tuple else sys.exc_info()[1]
@@ -138,13 +148,17 @@ class Shell(InteractiveShell):
             error = getattr(sys, "last_value", None)
             print(errors.format_traceback(error) if error else "No traceback.", file=sys.stderr)
         else:
-            errors.show(error)
+            # IPython's shell shows the errors of code that it ran, as for `%run`. Other callers
+            # show those of a formatter or a callback, which leave the cell's work whole.
+            caller = sys._getframe(1).f_globals.get("__name__")
+            errors.show(error, fails_cell=caller == InteractiveShell.__module__)
 
     def showsyntaxerror(self, *arguments: Any, **options: Any) -> None:
-        self.showtraceback()
+        if (error := sys.exc_info()[1]) is not None:
+            errors.show(error, fails_cell=True)
 
     def showindentationerror(self) -> None:
-        self.showtraceback()
+        self.showsyntaxerror()
 
     def set_next_input(self, s: str, replace: bool = False) -> None:
         """For ``%load`` and ``%recall``. There is no next cell to fill in, so this shows it."""

@@ -37,7 +37,7 @@ class Shortcut:
         # Earlier releases count a cell after it has run, and later ones are unknown.
         counts_first = shell.displayhook.prompt_count != shell.execution_count
         self.is_known = version_info[0] == 9 and counts_first
-        self.compiler, self.hook = shell.compile, shell.displayhook
+        self.compiler, self.hook, self.trap = shell.compile, shell.displayhook, shell.display_trap
         self.history, self.variables = shell.history_manager, shell.user_ns
         self.callbacks, self.logger = shell.events.callbacks, shell.logger
         self.magics = shell.magics_manager.magics["line"]
@@ -64,6 +64,8 @@ class Shortcut:
         self.history.store_inputs(number, source, code)
         self.compiler.cache(source, number, code)
         self.hook.exec_result, outer_hook, sys.displayhook = result, sys.displayhook, self.hook
+        # A cell that runs a cell is left with this as its hook.
+        self.trap.old_hook = self.hook
         try:
             for part in parts:
                 exec(part, self.variables)

@@ -144,7 +144,9 @@ impl Branch {
             let last = |failure| LastFailure { failure, cell, frozen: after.clone() };
             self.states.last_error.replace(failure.clone().map(last));
         }
-        Ok(Run { failure, cell, done: done.unwrap_or_default(), after })
+        let mut done = done.unwrap_or_default();
+        done.notes.drain(..).filter(|_| work.kind.is_step()).for_each(|note| self.note(note));
+        Ok(Run { failure, cell, done, after })
     }
 
     /// Also returns the snapshot that the kernel takes when it is done.

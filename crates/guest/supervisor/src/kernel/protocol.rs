@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use takeback_wire::{FailedPreload, Frame, Loss, Output, Raised};
+use takeback_wire::{FailedPreload, Frame, Loss, Note, Output, Raised};
 
 /// Raise it with any change here, or to the snapshot library's protocol.
 pub(super) const VERSION: u32 = 1;
@@ -97,6 +97,7 @@ pub(crate) struct Done {
     pub value: Value,
     pub error: Option<Raised>,
     pub exited: bool,
+    pub notes: Vec<Note>,
     pub has_threads: bool,
     #[serde(skip)]
     pub blob: Vec<u8>,

@@ -1,15 +1,12 @@
 //! Keeps the head and tail of a long text, and the rest in a file.
 
-use std::fs::File;
-use std::io::{BufWriter, Write};
-use std::rc::Rc;
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 
-use crate::workspace::Workspace;
-
-const MAX_FILE_BYTES: usize = 16 << 20;
+use super::folder::{Folder, MAX_FILE_BYTES, OutputFile};
 
 pub(super) struct Excerpt {
-    workspace: Rc<Workspace>,
+    folder: Folder,
     limit: usize,
     characters: usize,
     /// Everything, until the limit is passed. After that, somewhat more than the tail.
@@ -19,13 +16,13 @@ pub(super) struct Excerpt {
 
 struct Overflow {
     head: String,
-    file: Option<(BufWriter<File>, String)>,
+    saved: io::Result<OutputFile>,
     bytes: usize,
 }
 
 impl Excerpt {
-    pub(super) fn new(workspace: Rc<Workspace>, limit: usize) -> Self {
-        Self { workspace, limit, characters: 0, recent: String::new(), overflow: None }
+    pub(super) fn new(folder: Folder, limit: usize) -> Self {
+        Self { folder, limit, characters: 0, recent: String::new(), overflow: None }
     }
 
     pub(super) fn push(&mut self, text: &str) {
@@ -35,10 +32,9 @@ impl Excerpt {
             Some(overflow) => overflow.write(text),
             None if self.characters <= self.limit => return,
             None => {
-                let file = self.workspace.create_ours("output", "txt").ok();
-                let file = file.map(|(file, path)| (BufWriter::new(file), path));
+                let saved = self.folder.create("output", "txt");
                 let head = self.recent.chars().take(self.limit / 2).collect();
-                self.overflow.insert(Overflow { head, file, bytes: 0 }).write(&self.recent);
+                self.overflow.insert(Overflow { head, saved, bytes: 0 }).write(&self.recent);
             }
         }
         // A character is at most four bytes, so twice the limit in bytes holds the tail.
@@ -49,27 +45,22 @@ impl Excerpt {
     }
 
     pub(super) fn finish(self) -> String {
-        let Some(Overflow { head, file, bytes }) = self.overflow else { return self.recent };
+        let Some(Overflow { head, saved, bytes }) = self.overflow else { return self.recent };
         let kept = self.limit / 2;
-        let start = self
-            .recent
-            .char_indices()
-            .rev()
-            .take(kept)
-            .last()
-            .map_or(self.recent.len(), |(at, _)| at);
-        let rest = match file.and_then(|(mut file, path)| file.flush().ok().map(|()| path)) {
-            Some(path) if bytes <= MAX_FILE_BYTES => format!("All of the output is in {path}"),
-            Some(path) => {
+        let tail = self.recent.char_indices().rev().take(kept).last();
+        let tail = tail.map_or("", |(start, _)| &self.recent[start..]);
+        let path = saved.and_then(|saved| match saved.file.as_file().metadata()?.nlink() {
+            0 => Err(io::Error::other("its file was removed")),
+            _ => Ok(saved.keep()),
+        });
+        let rest = match path {
+            Ok(path) if bytes <= MAX_FILE_BYTES => format!("All of the output is in {path}"),
+            Ok(path) => {
                 format!("The first {} MB of the output are in {path}", MAX_FILE_BYTES >> 20)
             }
-            None => "They could not be saved to a file".to_owned(),
+            Err(error) => format!("The rest could not be saved: {error}"),
         };
-        format!(
-            "{head}\n[… {} characters cut. {rest} …]\n{}",
-            self.characters - 2 * kept,
-            &self.recent[start..]
-        )
+        format!("{head}\n[… {} characters cut. {rest} …]\n{tail}", self.characters - 2 * kept)
     }
 }
 
@@ -77,8 +68,10 @@ impl Overflow {
     fn write(&mut self, text: &str) {
         let fitting = &text[..text.floor_char_boundary(MAX_FILE_BYTES.saturating_sub(self.bytes))];
         self.bytes += text.len();
-        if self.file.as_mut().is_some_and(|(file, _)| file.write_all(fitting.as_bytes()).is_err()) {
-            self.file = None;
+        if let Ok(saved) = &self.saved
+            && let Err(error) = saved.file.as_file().write_all(fitting.as_bytes())
+        {
+            self.saved = Err(error);
         }
     }
 }

@@ -1,11 +1,13 @@
 //! Collects what a branch prints and shows, in bounded memory.
 
 mod excerpt;
+mod folder;
 mod terminal;
 
 use std::cell::RefCell;
 use std::io::Write;
 use std::mem;
+use std::path::Path;
 use std::rc::Rc;
 
 use base64::Engine;
@@ -13,12 +15,14 @@ use base64::prelude::BASE64_STANDARD;
 use tokio::sync::Notify;
 
 use self::excerpt::Excerpt;
+use self::folder::{BUDGET_BYTES, Folder, OutputFile};
 use self::terminal::{Decoder, Terminal};
-use super::workspace::Workspace;
 use takeback_wire::{Bundle, Image, Output};
 
 const MAX_IMAGES: usize = 20;
 const MAX_SAVED_IMAGES: usize = 200;
+/// So that a cell's images never make room for one another.
+const MAX_BYTES_OF_SAVED_IMAGES: usize = BUDGET_BYTES / 4 * 3;
 /// In base64, as are the two below.
 const MAX_IMAGE_BYTES: usize = 5 << 20;
 const MAX_BYTES_OF_IMAGES: usize = 20 << 20;
@@ -28,7 +32,7 @@ const MAX_QUEUED_BYTES: usize = 128 << 20;
 /// Output that comes between cells waits here for the next one.
 pub(super) struct Collector {
     state: RefCell<State>,
-    workspace: Rc<Workspace>,
+    folder: Folder,
     limit: usize,
     /// Notified when there is output to forward.
     pub queued: Notify,
@@ -39,7 +43,8 @@ struct State {
     terminal: Terminal,
     excerpt: Excerpt,
     images: Vec<Image>,
-    saved_images: usize,
+    saved_images: Vec<OutputFile>,
+    saved_bytes: usize,
     clear_before_next: bool,
     /// Set while a cell's outputs are being forwarded.
     queue: Option<Queue>,
@@ -53,9 +58,10 @@ struct Queue {
 }
 
 impl Collector {
-    pub(super) fn new(workspace: Rc<Workspace>, limit: usize) -> Rc<Self> {
-        let state = RefCell::new(State::new(Excerpt::new(workspace.clone(), limit)));
-        Rc::new(Self { state, workspace, limit, queued: Notify::new() })
+    pub(super) fn new(workspace: &Path, limit: usize) -> Rc<Self> {
+        let folder = Folder::of(workspace);
+        let state = RefCell::new(State::new(Excerpt::new(folder.clone(), limit)));
+        Rc::new(Self { state, folder, limit, queued: Notify::new() })
     }
 
     pub(super) fn start_forwarding(&self) {
@@ -75,7 +81,7 @@ impl Collector {
 
     pub(super) fn print(&self, stderr: bool, bytes: &[u8]) {
         let mut state = self.state.borrow_mut();
-        let text = state.decoders[usize::from(stderr)].decode(bytes);
+        let text = state.decoders[usize::from(stderr)].decode(bytes, false);
         self.clear_if_due(&mut state);
         state.write(&text);
         if let Some(queue) = &mut state.queue {
@@ -119,20 +125,21 @@ impl Collector {
     /// Takes the text and images so far.
     pub(super) fn finish(&self) -> (String, Vec<Image>) {
         let mut state = self.state.replace(State::new(self.new_excerpt()));
-        let unfinished = state.decoders.each_mut().map(Decoder::finish).concat();
+        let unfinished = state.decoders.each_mut().map(|each| each.decode(&[], true)).concat();
         state.write(&unfinished);
         state.excerpt.push(&state.terminal.finish());
+        state.saved_images.into_iter().for_each(|image| drop(image.keep()));
         (state.excerpt.finish(), state.images)
     }
 
     fn new_excerpt(&self) -> Excerpt {
-        Excerpt::new(self.workspace.clone(), self.limit)
+        Excerpt::new(self.folder.clone(), self.limit)
     }
 
     fn clear_if_due(&self, state: &mut State) {
         if mem::take(&mut state.clear_before_next) {
-            (state.terminal, state.excerpt) = (Terminal::default(), self.new_excerpt());
-            state.images.clear();
+            let (decoders, queue) = (mem::take(&mut state.decoders), state.queue.take());
+            *state = State { decoders, queue, ..State::new(self.new_excerpt()) };
         }
     }
 
@@ -161,19 +168,24 @@ impl Collector {
             // The notebook holds it.
             return Some("[Image]".to_owned());
         }
-        state.saved_images += 1;
-        if state.saved_images > MAX_SAVED_IMAGES {
-            return Some(format!("[Image not saved: a cell may save {MAX_SAVED_IMAGES}]"));
+        if state.saved_images.len() == MAX_SAVED_IMAGES
+            || state.saved_bytes + bytes.len() > MAX_BYTES_OF_SAVED_IMAGES
+        {
+            let megabytes = MAX_BYTES_OF_SAVED_IMAGES >> 20;
+            return Some(format!(
+                "[Image not saved: a cell may save {MAX_SAVED_IMAGES}, of {megabytes} MB in all]"
+            ));
         }
-        let saved = self
-            .workspace
-            .create_ours("image", extension)
-            .and_then(|(mut file, path)| file.write_all(&bytes).map(|()| path));
-        Some(match saved {
-            Ok(path) if fits => format!("[Image: {path}]"),
-            Ok(path) => format!("[Image, saved but over the limit for a reply: {path}]"),
-            Err(error) => format!("[Image not saved: {error}]"),
-        })
+        let saved = self.folder.create("image", extension);
+        let image = match saved.and_then(|it| it.file.as_file().write_all(&bytes).map(|()| it)) {
+            Ok(image) => image,
+            Err(error) => return Some(format!("[Image not saved: {error}]")),
+        };
+        let remark = if fits { "" } else { ", saved but over the limit for a reply" };
+        let text = format!("[Image{remark}: {}]", image.path);
+        state.saved_bytes += bytes.len();
+        state.saved_images.push(image);
+        Some(text)
     }
 }
 
@@ -184,14 +196,15 @@ impl State {
             terminal: Terminal::default(),
             excerpt,
             images: Vec::new(),
-            saved_images: 0,
+            saved_images: Vec::new(),
+            saved_bytes: 0,
             clear_before_next: false,
             queue: None,
         }
     }
 
     fn write(&mut self, text: &str) {
-        self.terminal.write(text, &mut |settled| self.excerpt.push(settled));
+        self.excerpt.push(&self.terminal.write(text));
     }
 }
 

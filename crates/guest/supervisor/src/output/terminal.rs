@@ -1,7 +1,7 @@
 //! Leaves of a text what a terminal would: no colour codes, and each progress bar's last state.
 
-use std::borrow::Cow;
 use std::collections::VecDeque;
+use std::mem;
 
 /// How far up the cursor can move, as nested progress bars make it do.
 const OPEN_LINES: usize = 32;
@@ -9,6 +9,19 @@ const MAX_OPEN_LINE_BYTES: usize = 16 << 10;
 
 #[derive(Default)]
 pub(super) struct Terminal {
+    /// Only for a line that has control characters. It ends with that line, so an unfinished
+    /// sequence cannot swallow the rest of the output.
+    parser: Option<Box<vte::Parser>>,
+    screen: Screen,
+}
+
+/// Decodes UTF-8 that arrives in pieces, replacing what is not valid.
+pub(super) struct Decoder(encoding_rs::Decoder);
+
+#[derive(Default)]
+struct Screen {
+    /// Text that can no longer change.
+    settled: String,
     /// The lines that may still change, less the last.
     above: VecDeque<String>,
     line: String,
@@ -16,127 +29,107 @@ pub(super) struct Terminal {
     below: Vec<String>,
     /// After a carriage return, the next text replaces the line.
     returned: bool,
-    escape: Escape,
-}
-
-#[derive(Clone, Copy, Default)]
-enum Escape {
-    #[default]
-    None,
-    Started,
-    /// `ESC [`, with its number so far.
-    Control(usize),
-    /// `ESC ]`, with its length so far.
-    Command(usize),
 }
 
 impl Terminal {
-    /// Passes on text once it can no longer change.
-    pub(super) fn write(&mut self, mut text: &str, settle: &mut impl FnMut(&str)) {
-        while let Some(first) = text.chars().next() {
-            let mut taken = first.len_utf8();
-            match (self.escape, first) {
-                (Escape::None, '\x1b') => self.escape = Escape::Started,
-                (Escape::None, '\r') => self.returned = true,
-                (Escape::None, '\x08') => drop(self.line.pop()),
-                (Escape::None, '\n') => self.move_down(settle),
-                (Escape::None, _) => {
-                    let line =
-                        &text.as_bytes()[..memchr::memchr3(b'\n', b'\r', 0x1b, text.as_bytes())
-                            .unwrap_or(text.len())];
-                    taken = memchr::memchr(0x08, line).unwrap_or(line.len());
-                    self.put(&text[..taken], settle);
-                }
-                (escape, _) => self.escape = self.continue_escape(escape, first),
+    /// Returns the text that can no longer change.
+    pub(super) fn write(&mut self, text: &str) -> String {
+        for (index, line) in text.split('\n').enumerate() {
+            if index > 0 {
+                self.parser = None;
+                self.screen.move_down();
             }
-            text = &text[taken..];
+            if self.parser.is_some() || memchr::memchr3(0x1b, b'\r', 8, line.as_bytes()).is_some() {
+                self.parser.get_or_insert_default().advance(&mut self.screen, line.as_bytes());
+            } else if !line.is_empty() {
+                self.screen.writable_line().push_str(line);
+            }
         }
+        mem::take(&mut self.screen.settled)
     }
 
     pub(super) fn is_at_line_start(&self) -> bool {
-        self.line.is_empty()
+        self.screen.line.is_empty()
     }
 
     pub(super) fn latest_line(&self) -> &str {
-        let mut lines = std::iter::once(&self.line).chain(self.above.iter().rev());
+        let mut lines = std::iter::once(&self.screen.line).chain(self.screen.above.iter().rev());
         lines.find(|line| !line.trim().is_empty()).map_or("", |line| line.trim())
     }
 
     /// The lines that were still open, without the line breaks at the end.
     pub(super) fn finish(self) -> String {
-        let lines = self.above.into_iter().chain([self.line]).chain(self.below.into_iter().rev());
+        let Screen { above, line, below, .. } = self.screen;
+        let lines = above.into_iter().chain([line]).chain(below.into_iter().rev());
         lines.collect::<Vec<_>>().join("\n").trim_end_matches('\n').to_owned()
-    }
-
-    fn put(&mut self, text: &str, settle: &mut impl FnMut(&str)) {
-        if std::mem::take(&mut self.returned) {
-            self.line.clear();
-        }
-        if self.line.len() > MAX_OPEN_LINE_BYTES {
-            self.above.drain(..).for_each(|line| settle(&(line + "\n")));
-            settle(&std::mem::take(&mut self.line));
-        }
-        self.line.push_str(text);
-    }
-
-    fn move_down(&mut self, settle: &mut impl FnMut(&str)) {
-        let next = self.below.pop();
-        self.returned = next.is_some();
-        self.above.push_back(std::mem::replace(&mut self.line, next.unwrap_or_default()));
-        if self.above.len() > OPEN_LINES
-            && let Some(line) = self.above.pop_front()
-        {
-            settle(&(line + "\n"));
-        }
-    }
-
-    fn continue_escape(&mut self, escape: Escape, next: char) -> Escape {
-        match (escape, next) {
-            (Escape::Started, '[') => return Escape::Control(0),
-            (Escape::Started, ']') => return Escape::Command(0),
-            (Escape::Started, ' '..='/') | (Escape::Command(_), '\x1b') => return Escape::Started,
-            (Escape::Control(number), '0'..='9') => {
-                return Escape::Control((number * 10 + (next as usize - '0' as usize)).min(999));
-            }
-            (Escape::Control(_), ' '..='?') => return escape,
-            (Escape::Control(lines), 'A' | 'F') => {
-                for _ in 0..lines.max(1) {
-                    let Some(previous) = self.above.pop_back() else { break };
-                    self.below.push(std::mem::replace(&mut self.line, previous));
-                    self.returned = true;
-                }
-            }
-            (Escape::Control(mode), 'K') if mode == 2 || self.returned => self.line.clear(),
-            (Escape::Control(0 | 1), 'G') => self.returned = true,
-            (Escape::Command(length @ ..2048), _) if !matches!(next, '\x07' | '\n') => {
-                return Escape::Command(length + 1);
-            }
-            _ => {}
-        }
-        Escape::None
     }
 }
 
-/// Decodes UTF-8 that arrives in pieces, replacing what is not valid.
-#[derive(Default)]
-pub(super) struct Decoder(Vec<u8>);
-
 impl Decoder {
-    pub(super) fn decode<'a>(&mut self, bytes: &'a [u8]) -> Cow<'a, str> {
-        if self.0.is_empty()
-            && let Ok(text) = str::from_utf8(bytes)
-        {
-            return text.into();
+    pub(super) fn decode(&mut self, bytes: &[u8], is_last: bool) -> String {
+        let room = self.0.max_utf8_buffer_length(bytes.len()).unwrap_or_default();
+        let mut text = String::with_capacity(room);
+        let _ = self.0.decode_to_string(bytes, &mut text, is_last);
+        text
+    }
+}
+
+impl Default for Decoder {
+    fn default() -> Self {
+        Self(encoding_rs::UTF_8.new_decoder_without_bom_handling())
+    }
+}
+
+impl Screen {
+    fn writable_line(&mut self) -> &mut String {
+        if mem::take(&mut self.returned) {
+            self.line.clear();
         }
-        self.0.extend_from_slice(bytes);
-        let last = self.0.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
-        let is_unfinished = str::from_utf8(last).is_err_and(|error| error.error_len().is_none());
-        let rest = self.0.split_off(self.0.len() - if is_unfinished { last.len() } else { 0 });
-        String::from_utf8_lossy(&std::mem::replace(&mut self.0, rest)).into_owned().into()
+        if self.line.len() > MAX_OPEN_LINE_BYTES {
+            self.settled.extend(self.above.drain(..).map(|line| line + "\n"));
+            self.settled += &mem::take(&mut self.line);
+        }
+        &mut self.line
     }
 
-    pub(super) fn finish(&mut self) -> String {
-        String::from_utf8_lossy(&std::mem::take(&mut self.0)).into_owned()
+    fn move_down(&mut self) {
+        let next = self.below.pop();
+        self.returned = next.is_some();
+        self.above.push_back(mem::replace(&mut self.line, next.unwrap_or_default()));
+        if self.above.len() > OPEN_LINES
+            && let Some(line) = self.above.pop_front()
+        {
+            self.settled.extend([&line, "\n"]);
+        }
+    }
+}
+
+impl vte::Perform for Screen {
+    fn print(&mut self, character: char) {
+        self.writable_line().push(character);
+    }
+
+    fn execute(&mut self, control: u8) {
+        match control {
+            b'\r' => self.returned = true,
+            8 => drop(self.line.pop()),
+            _ => self.print(control.into()),
+        }
+    }
+
+    fn csi_dispatch(&mut self, parameters: &vte::Params, _: &[u8], _: bool, action: char) {
+        match (action, parameters.iter().flatten().next().copied().unwrap_or(0)) {
+            ('A' | 'F', lines) => {
+                for _ in 0..lines.max(1) {
+                    let Some(previous) = self.above.pop_back() else { break };
+                    self.below.push(mem::replace(&mut self.line, previous));
+                    self.returned = true;
+                }
+            }
+            ('K', mode) if mode == 2 || self.returned => self.line.clear(),
+            ('G', 0 | 1) => self.returned = true,
+            _ => {}
+        }
     }
 }
 
@@ -148,9 +141,9 @@ mod tests {
         let (mut terminal, mut decoder, mut all) =
             (Terminal::default(), Decoder::default(), String::new());
         for piece in pieces {
-            terminal.write(&decoder.decode(piece), &mut |text| all.push_str(text));
+            all += &terminal.write(&decoder.decode(piece, false));
         }
-        all + &terminal.finish() + &decoder.finish()
+        all + &terminal.finish() + &decoder.decode(&[], true)
     }
 
     #[test]
@@ -172,6 +165,11 @@ mod tests {
             shown(&[b"\x1b[1;3", b"1mred\x1b[0m \x1b]8;;http://x\x1b\\link\x1b]8;;\x07"]),
             "red link"
         );
+    }
+
+    #[test]
+    fn an_unfinished_sequence_ends_with_its_line() {
+        assert_eq!(shown(&[b"a\x1b]0;title\nb\x1bPdata\nc\td"]), "a\nb\nc\td");
     }
 
     #[test]

@@ -37,6 +37,11 @@ impl Failure {
     pub(crate) fn of(subject: &str, failure: wire::Failure, cell: Option<u32>) -> Self {
         let named = |name: &str| Raised { name: name.to_owned(), ..Raised::default() };
         let (cause, summary, error) = match failure {
+            wire::Failure::Raised(error) if error.traceback.is_empty() => {
+                let Raised { name, message, .. } = &error;
+                let summary = format!("Failed: {name}: {message:.200} (its traceback is above).");
+                (Cause::Exception, summary, error)
+            }
             wire::Failure::Raised(error) => {
                 return Self { cause: Cause::Exception, summary: None, error };
             }
@@ -118,8 +123,17 @@ fn death_of(subject: &str, death: Death) -> (Cause, String, String, &'static str
         Death::Limit(Limit::Processes { count }) => (
             Cause::Limit,
             "TooManyProcesses".into(),
-            passed("Too many processes", count.to_string()),
+            passed("Too many processes", format!("{count} processes and threads")),
             " The operator sets the limit with --max-processes.",
+        ),
+        Death::Limit(Limit::DiskReserve { bytes }) => (
+            Cause::Limit,
+            "DiskFull".into(),
+            format!(
+                "Disk nearly full: {subject} kept writing with under {} free, and was ended",
+                size(bytes)
+            ),
+            " What it wrote is still there: delete what you do not need. The operator sets the space to keep free with --disk-reserve.",
         ),
     }
 }
@@ -141,7 +155,7 @@ fn traceback(stack: &[Frame]) -> String {
 }
 
 /// By Linux's numbers, whatever the host is.
-fn signal_name(signal: i32) -> String {
+pub(super) fn signal_name(signal: i32) -> String {
     const NAMES: [&str; 15] = [
         "HUP", "INT", "QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "KILL", "USR1", "SEGV", "USR2",
         "PIPE", "ALRM", "TERM",

@@ -1,8 +1,8 @@
-//! What a reply tells that its own cell did not cause.
+//! What a reply tells beside its cell's output.
 
 use takeback_wire::{Cancellation, FailedPreload, Note};
 
-use super::failure::Failure;
+use super::failure::{Failure, signal_name};
 use super::state::{self, Restored, snapshot_error};
 
 pub(crate) fn note(note: Note) -> String {
@@ -32,6 +32,12 @@ pub(crate) fn note(note: Note) -> String {
             "To stay within the memory limit (--memory), undo steps were dropped, oldest first: {dropped} of {}.",
             dropped.saturating_add(left)
         ),
+        Note::ExitStatus { command, status: signal @ ..0 } => {
+            format!("`{command:.200}` was ended by {}.", signal_name(signal.saturating_neg()))
+        }
+        Note::ExitStatus { command, status } => {
+            format!("`{command:.200}` ended with exit status {status}.")
+        }
         Note::Cancelled { result } => cancellation(result),
         Note::Files { note } => super::files::sentence(&note),
     }
