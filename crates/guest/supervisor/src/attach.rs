@@ -9,7 +9,7 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 use anyhow::Context;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
-use takeback_wire::attach::{CERTIFICATES, DOOR, Greeting, Hello};
+use takeback_wire::attach::{CERTIFICATES, Greeting, Join, SOCKET};
 
 pub(crate) fn attach() -> anyhow::Result<()> {
     // Cells run as the same user. Until this line, what keeps them out of our /proc entry is that
@@ -17,19 +17,19 @@ pub(crate) fn attach() -> anyhow::Result<()> {
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     let mut input = BufReader::new(File::from(io::stdin().as_fd().try_clone_to_owned()?));
     let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    let door = SocketAddr::from_abstract_name(DOOR)?;
-    let mut supervisor = UnixStream::connect_addr(&door).context("no supervisor is waiting")?;
+    let socket = SocketAddr::from_abstract_name(SOCKET)?;
+    let mut supervisor = UnixStream::connect_addr(&socket).context("no supervisor is waiting")?;
 
     let variables = std::env::vars_os()
         .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
         .filter(|(name, _)| !name.starts_with("TAKEBACK_") && !name.starts_with("KUBERNETES_"))
         .filter(|(_, value)| !value.is_empty())
         .collect();
-    let greeting = Greeting { version: env!("CARGO_PKG_VERSION").to_owned(), variables };
+    let greeting = Greeting { variables };
     writeln!(output, "{}", serde_json::to_string(&greeting)?)?;
     let mut line = String::new();
     input.read_line(&mut line)?;
-    let Hello { key, certificates } = serde_json::from_str(&line)?;
+    let Join { key, certificates } = serde_json::from_str(&line)?;
     if let Some((certificates, mut file)) = certificates
         .and_then(|certificates| Some((certificates, File::create_new(CERTIFICATES).ok()?)))
     {

@@ -38,7 +38,6 @@ use rustix::process::{DumpableBehavior, Resource, Rlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::LocalSet;
 
-use self::resident::Residency;
 use self::supervisor::Supervisor;
 
 /// Runs the guest's command that the arguments name, if they name one. Call it before any thread
@@ -71,8 +70,8 @@ fn run(proxy: Option<std::net::TcpListener>) -> io::Result<()> {
         // In a terminal, Ctrl-C is the server's to handle.
         let _interrupt = signal(SignalKind::interrupt())?;
         let serving = async {
-            if let Some(residency) = Residency::from_environment()? {
-                return residency.serve(&supervisor).await;
+            if let Ok(residency) = std::env::var(takeback_wire::attach::RESIDENCY) {
+                return resident::serve(serde_json::from_str(&residency)?, &supervisor).await;
             }
             let (reader, writer) = takeback_wire::stdio::streams();
             supervisor.serve(reader, writer).await;

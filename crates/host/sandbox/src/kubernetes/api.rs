@@ -1,179 +1,204 @@
 //! The few requests that takeback makes of the API server, all about pods in one namespace.
+//!
+//! Pods are JSON here and not `k8s_openapi`'s type, which would drop the fields of an operator's
+//! patch that it does not know, and takes long to compile.
 
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use reqwest::{Certificate, Client, Identity, RequestBuilder, Response, StatusCode, header};
+use futures::StreamExt;
+use hyper::StatusCode;
+use hyper::header::CONTENT_TYPE;
+use hyper::upgrade::Upgraded;
+use hyper_util::rt::TokioIo;
+use jiff::Timestamp;
+use kube::api::{AttachParams, DeleteParams, GetParams, ListParams, Preconditions};
+use kube::api::{WatchEvent, WatchParams};
+use kube::client::{AuthError, RustlsTlsError};
+use kube::{Client, Config, Error};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
+use tokio::sync::Mutex;
+use tokio::time::{sleep, timeout};
 use tokio_tungstenite::WebSocketStream;
-use tokio_tungstenite::tungstenite::handshake::client::generate_key;
-use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
-use url::Url;
 
-use super::config::Config;
-use super::pod::Pod;
-use super::specification::CONTAINER;
-use super::token::Source;
+use super::pod::{CONTAINER, Pod};
 
-const PATIENCE: Duration = Duration::from_secs(20);
-const WATCH_SECONDS: u64 = 300;
+/// For one request, with the retries that `kube` makes when the server asks it to wait.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
+/// The API server ends a watch a little before this.
+const WATCH_TIMEOUT: Duration = Duration::from_secs(320);
 
-pub(super) type Socket = WebSocketStream<reqwest::Upgraded>;
+pub(super) type Socket = WebSocketStream<TokioIo<Upgraded>>;
 
 pub(super) struct Api {
-    pub namespace: String,
-    client: Client,
-    server: Url,
-    token: Source,
+    config: Config,
+    pods: kube::core::Request,
+    /// Made on first use, as that may run a plugin, and again when its credentials are too old.
+    client: Mutex<Option<Client>>,
 }
 
 /// The API server's answer to a request that it did not carry out.
 #[derive(Debug, thiserror::Error)]
 #[error("Kubernetes answered {status}: {message:.1000}{}", hint(*status, message))]
-pub(super) struct Refused {
-    pub status: StatusCode,
+struct Refused {
+    status: StatusCode,
     message: String,
 }
 
+#[derive(Deserialize)]
+struct List {
+    metadata: Value,
+    items: Vec<Pod>,
+}
+
 impl Api {
-    pub(super) fn new(config: Config) -> anyhow::Result<Self> {
-        // This fails only if a provider is installed already.
-        #[allow(deprecated, reason = "the other provider needs more than a C compiler to build")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        let mut client = Client::builder()
-            .http1_only()
-            .user_agent(concat!("takeback/", env!("CARGO_PKG_VERSION")))
-            .redirect(reqwest::redirect::Policy::none())
-            .connect_timeout(Duration::from_secs(10))
-            .tls_danger_accept_invalid_certs(config.is_unverified);
-        if let Some(authority) = &config.authority {
-            client = client.tls_certs_only(Certificate::from_pem_bundle(authority)?);
-        }
-        if let Some(identity) = &config.identity {
-            client = client.identity(Identity::from_pem(identity)?);
-        }
-        if let Some(proxy) = &config.proxy {
-            client = client.proxy(reqwest::Proxy::all(proxy)?);
-        } else if matches!(config.server.host_str(), Some("127.0.0.1" | "localhost" | "[::1]")) {
-            client = client.no_proxy();
-        }
-        let Config { namespace, server, token, .. } = config;
-        Ok(Self { namespace, client: client.build()?, server, token })
+    pub(super) fn new(config: Config) -> Self {
+        let path = format!("/api/v1/namespaces/{}/pods", config.default_namespace);
+        Self { config, pods: kube::core::Request::new(path), client: Mutex::default() }
+    }
+
+    pub(super) fn namespace(&self) -> &str {
+        &self.config.default_namespace
     }
 
     pub(super) async fn get(&self, name: &str) -> anyhow::Result<Option<Pod>> {
-        match self.send(self.client.get(self.url(&[name], &[])).timeout(PATIENCE)).await {
-            Err(error) if status_of(&error) == Some(StatusCode::NOT_FOUND) => Ok(None),
-            response => Ok(Some(response?.json().await?)),
-        }
+        let request = self.pods.get(name, &GetParams::default())?;
+        unless(self.send(request).await, &[StatusCode::NOT_FOUND])
     }
 
     pub(super) async fn list(&self, labels: &str) -> anyhow::Result<Vec<Pod>> {
-        #[derive(Deserialize)]
-        struct List {
-            items: Vec<Pod>,
-        }
-        let request = self.client.get(self.url(&[], &[("labelSelector", labels)]));
-        Ok(self.send(request.timeout(PATIENCE)).await?.json::<List>().await?.items)
+        let request = self.pods.list(&ListParams::default().labels(labels))?;
+        Ok(self.send::<List>(request).await?.items)
     }
 
     /// None if the name is taken.
     pub(super) async fn create(&self, pod: &Value) -> anyhow::Result<Option<Pod>> {
-        let request = self.client.post(self.url(&[], &[("fieldValidation", "Strict")]));
-        match self.send(request.json(pod).timeout(PATIENCE)).await {
-            Err(error) if status_of(&error) == Some(StatusCode::CONFLICT) => Ok(None),
-            response => Ok(Some(response?.json().await?)),
-        }
+        // `PostParams` cannot ask for this, and a typing error in a patch would go unseen.
+        let request =
+            hyper::Request::post(format!("{}?fieldValidation=Strict", self.pods.url_path));
+        let request = request.header(CONTENT_TYPE, "application/json");
+        unless(self.send(request.body(serde_json::to_vec(pod)?)?).await, &[StatusCode::CONFLICT])
     }
 
     /// With a `uid`, a later pod of the same name is spared.
     pub(super) async fn delete(&self, name: &str, uid: Option<&str>) -> anyhow::Result<()> {
-        let options = json!({"gracePeriodSeconds": 0, "preconditions": {"uid": uid}});
-        let request = self.client.delete(self.url(&[name], &[])).json(&options);
-        let is_gone = |status| [StatusCode::NOT_FOUND, StatusCode::CONFLICT].contains(&status);
-        match self.send(request.timeout(PATIENCE)).await {
-            Err(error) if status_of(&error).is_some_and(is_gone) => Ok(()),
-            response => response.map(drop),
-        }
+        let preconditions = Preconditions { uid: uid.map(str::to_owned), resource_version: None };
+        let options = DeleteParams::default().grace_period(0).preconditions(preconditions);
+        let deleted = self.send::<Value>(self.pods.delete(name, &options)?).await;
+        unless(deleted, &[StatusCode::NOT_FOUND, StatusCode::CONFLICT]).map(drop)
     }
 
-    /// Waits until the pod may have changed, and reads it again. None if it has gone.
+    /// Waits until the pod may have changed, and returns it as it is then. None if it has gone.
     pub(super) async fn next_state(&self, pod: &Pod) -> anyhow::Result<Option<Pod>> {
-        let query = [
-            ("watch", "1"),
-            ("fieldSelector", &format!("metadata.name={}", pod.name())),
-            ("resourceVersion", pod.version()),
-            ("timeoutSeconds", &WATCH_SECONDS.to_string()),
-        ];
-        let request = self.client.get(self.url(&[], &query));
-        let request = request.timeout(Duration::from_secs(WATCH_SECONDS) + PATIENCE);
-        let event = self.send(request).await?.chunk().await;
-        let latest = self.get(pod.name()).await?.filter(|latest| latest.uid() == pod.uid());
-        let Some(latest) = latest else { return Ok(None) };
-        if latest.version() != pod.version() || matches!(event, Ok(None)) {
-            return Ok(Some(latest));
+        let selector = format!("metadata.name={}", pod.name());
+        // A quiet pod's own version grows too old to watch from. A list gives the present one.
+        let request = self.pods.list(&ListParams::default().fields(&selector))?;
+        let List { metadata, items } = self.send(request).await?;
+        let listed = items.into_iter().find(|listed| listed.uid() == pod.uid());
+        if listed.as_ref().is_none_or(|listed| listed.version() != pod.version()) {
+            return Ok(listed);
         }
-        // A quiet pod's version grows too old to watch from. A list gives the present one.
-        tokio::time::sleep(Duration::from_secs(1)).await;
-        let request = self.client.get(self.url(&[], &query[1..2])).timeout(PATIENCE);
-        let mut list: Value = self.send(request).await?.json().await?;
-        let version = list["metadata"]["resourceVersion"].as_str().unwrap_or_default().to_owned();
-        let listed: Vec<Pod> = serde_json::from_value(list["items"].take())?;
-        let listed = listed.into_iter().find(|listed| listed.uid() == pod.uid());
-        Ok(listed.map(|listed| listed.unchanged_until(version)))
+        let version = metadata["resourceVersion"].as_str().unwrap_or_default();
+        let options = WatchParams::default().fields(&selector).disable_bookmarks();
+        let request = self.pods.watch(&options, version)?;
+        let events = self.call(|client| async move { client.request_events::<Pod>(request).await });
+        let mut events = std::pin::pin!(events.await?);
+        Ok(match timeout(WATCH_TIMEOUT, events.next()).await {
+            Ok(Some(Ok(WatchEvent::Modified(changed)))) => Some(changed),
+            Ok(Some(Ok(WatchEvent::Deleted(_)))) => None,
+            _ => {
+                sleep(Duration::from_secs(1)).await;
+                listed
+            }
+        })
     }
 
     /// Runs a command in the pod. The first byte of each message names its stream.
-    pub(super) async fn exec(&self, name: &str, command: &[&str]) -> anyhow::Result<Socket> {
-        let mut query = vec![("container", CONTAINER)];
-        query.extend(["stdin", "stdout", "stderr"].map(|stream| (stream, "true")));
-        query.extend(command.iter().map(|word| ("command", *word)));
-        let request = (self.client.get(self.url(&[name, "exec"], &query)))
-            .header(header::CONNECTION, "Upgrade")
-            .header(header::UPGRADE, "websocket")
-            .header(header::SEC_WEBSOCKET_VERSION, "13")
-            .header(header::SEC_WEBSOCKET_KEY, generate_key())
-            .header(header::SEC_WEBSOCKET_PROTOCOL, "v4.channel.k8s.io");
-        let stream = self.send(request).await?.upgrade().await?;
-        let limit = Some(16 << 20);
-        let config = WebSocketConfig::default().max_message_size(limit).max_frame_size(limit);
-        Ok(WebSocketStream::from_raw_socket(stream, Role::Client, Some(config)).await)
+    pub(super) async fn exec(&self, name: &str, command: [&str; 2]) -> anyhow::Result<Socket> {
+        let options = AttachParams::default().container(CONTAINER).stdin(true);
+        let request = self.pods.exec(name, command, &options)?;
+        Ok(self.call(|client| async move { client.connect(request).await }).await?.into_stream())
     }
 
-    fn url(&self, path: &[&str], query: &[(&str, &str)]) -> Url {
-        let mut url = self.server.clone();
-        if let Ok(mut segments) = url.path_segments_mut() {
-            let pods = ["api", "v1", "namespaces", &self.namespace, "pods"];
-            segments.pop_if_empty().extend(pods).extend(path);
-        }
-        url.query_pairs_mut().extend_pairs(query);
-        url
+    async fn send<T: serde::de::DeserializeOwned>(
+        &self,
+        request: hyper::Request<Vec<u8>>,
+    ) -> anyhow::Result<T> {
+        self.call(|client| async move { client.request(request).await }).await
     }
 
-    async fn send(&self, mut request: RequestBuilder) -> anyhow::Result<Response> {
-        if let Some(token) = self.token.token().await? {
-            request = request.bearer_auth(token);
+    async fn call<T, F>(&self, request: impl FnOnce(Client) -> F) -> anyhow::Result<T>
+    where
+        F: Future<Output = kube::Result<T>>,
+    {
+        let cannot_reach = || format!("cannot reach Kubernetes at {}", self.config.cluster_url);
+        let answer = timeout(REQUEST_TIMEOUT, request(self.client().await?)).await;
+        let answer = answer.map_err(|_| anyhow!("it is silent, or has been busy for a minute"));
+        match answer.with_context(cannot_reach)? {
+            Ok(answer) => Ok(answer),
+            Err(Error::Api(refusal)) => {
+                let status = StatusCode::from_u16(refusal.code).unwrap_or(StatusCode::BAD_GATEWAY);
+                if status == StatusCode::UNAUTHORIZED {
+                    self.client.lock().await.take();
+                }
+                Err(Refused { status, message: refusal.message }.into())
+            }
+            Err(error) => Err(root_cause(error).context(cannot_reach())),
         }
-        let response = (request.send().await)
-            .map_err(|error| anyhow!("{}", anyhow!(error).root_cause()))
-            .with_context(|| format!("cannot reach Kubernetes at {}", self.server))?;
-        let status = response.status();
-        if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
-            return Ok(response);
+    }
+
+    async fn client(&self) -> anyhow::Result<Client> {
+        let mut latest = self.client.lock().await;
+        let soon = Timestamp::now() + REQUEST_TIMEOUT;
+        let is_fresh = |client: &&Client| client.valid_until().is_none_or(|until| soon < until);
+        if let Some(client) = latest.as_ref().filter(is_fresh) {
+            return Ok(client.clone());
         }
-        if status == StatusCode::UNAUTHORIZED {
-            self.token.forget().await;
-        }
-        let text = response.text().await.unwrap_or_default();
-        let answer: Value = serde_json::from_str(&text).unwrap_or_default();
-        let message = answer["message"].as_str().unwrap_or(text.trim()).to_owned();
-        Err(Refused { status, message }.into())
+        let (config, runtime) = (self.config.clone(), tokio::runtime::Handle::current());
+        let making = crate::command::detached(move || {
+            let _entered = runtime.enter();
+            Client::try_from(config).map_err(explain_credentials)
+        });
+        let made = timeout(REQUEST_TIMEOUT, making).await.context("its plugin does not answer");
+        Ok(latest.insert(made.flatten().context("cannot use the kubeconfig")?).clone())
     }
 }
 
 pub(super) fn status_of(error: &anyhow::Error) -> Option<StatusCode> {
     error.downcast_ref::<Refused>().map(|refused| refused.status)
+}
+
+/// Takes these refusals to mean that there is nothing.
+fn unless<T>(answer: anyhow::Result<T>, statuses: &[StatusCode]) -> anyhow::Result<Option<T>> {
+    match answer {
+        Err(error) if status_of(&error).is_some_and(|status| statuses.contains(&status)) => {
+            Ok(None)
+        }
+        answer => answer.map(Some),
+    }
+}
+
+fn explain_credentials(error: Error) -> anyhow::Error {
+    match error {
+        Error::RustlsTls(RustlsTlsError::InvalidPrivateKey(rustls::Error::InvalidCertificate(
+            cause,
+        ))) => anyhow!(
+            "its client certificate is not valid X.509 v3 ({cause}). MicroK8s, for one, issues v1. \
+             Give the user a token from `kubectl create token` in its place, or sign it again \
+             with `openssl x509 -req -extfile` and extendedKeyUsage=clientAuth"
+        ),
+        // Its own message would show the plugin's output, which may hold a token.
+        Error::Auth(AuthError::AuthExecRun { cmd, out }) => {
+            anyhow!("'{cmd}' gave no token: {}", String::from_utf8_lossy(&out.stderr).trim())
+        }
+        error => anyhow!("{error}"),
+    }
+}
+
+/// Each of `kube`'s errors repeats those below it.
+fn root_cause(error: Error) -> anyhow::Error {
+    anyhow!("{}", anyhow!(error).root_cause())
 }
 
 fn hint(status: StatusCode, message: &str) -> &'static str {

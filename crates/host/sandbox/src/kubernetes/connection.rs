@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use futures::stream::{SplitSink, SplitStream};
 use futures::{SinkExt, StreamExt};
-use takeback_wire::attach::{Greeting, Hello};
+use takeback_wire::attach::{Greeting, Join};
 use tokio::io::{
     AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream, ReadHalf, WriteHalf,
 };
@@ -22,7 +22,7 @@ use crate::guest;
 
 const INPUT: u8 = 0;
 const OUTPUT: u8 = 1;
-const PIECE: usize = 128 << 10;
+const CHUNK_BYTES: usize = 128 << 10;
 
 /// Pings keep load balancers from closing a quiet connection, and show up a dead one.
 const PING_EVERY: Duration = Duration::from_secs(20);
@@ -33,17 +33,8 @@ pub(super) struct Connection {
     pub writer: WriteHalf<DuplexStream>,
     pub variables: BTreeMap<String, String>,
     /// Dropping it closes the connection. It returns what the command complained of.
-    pub carrier: AbortOnDropHandle<String>,
+    pub relay: AbortOnDropHandle<String>,
 }
-
-/// The pod's takeback is another release, whose messages may differ.
-#[derive(Debug, thiserror::Error)]
-#[error(
-    "the pod runs takeback {0:.40} and this server {ours}. Build the image with this release, \
-     and end older sessions with close_session",
-    ours = env!("CARGO_PKG_VERSION")
-)]
-pub(super) struct OtherVersion(String);
 
 impl Connection {
     pub(super) async fn open(
@@ -51,28 +42,27 @@ impl Connection {
         pod: &Pod,
         certificates: Option<String>,
     ) -> anyhow::Result<Self> {
-        let socket = api.exec(pod.name(), &[guest::PROGRAM, "attach"]).await?;
-        let (near, far) = tokio::io::duplex(2 * PIECE);
-        let carrier = tokio::spawn(carry(socket, far, api.clone(), pod.clone()));
-        let carrier = AbortOnDropHandle::new(carrier);
+        let socket = api.exec(pod.name(), [guest::PROGRAM, "attach"]).await?;
+        let (near, far) = tokio::io::duplex(2 * CHUNK_BYTES);
+        let relay = tokio::spawn(relay(socket, far, api.clone(), pod.clone()));
+        let relay = AbortOnDropHandle::new(relay);
         let (reader, mut writer) = tokio::io::split(near);
         let mut reader = BufReader::new(reader);
 
         let mut line = String::new();
         if (&mut reader).take(1 << 20).read_line(&mut line).await? == 0 {
-            bail!("cannot attach to the pod: {}", carrier.await?);
+            bail!("cannot attach to the pod: {}", relay.await?);
         }
-        let Greeting { version, variables } =
+        let Greeting { variables } =
             serde_json::from_str(&line).context("the image was not made by `takeback build`")?;
-        ensure!(version == env!("CARGO_PKG_VERSION"), OtherVersion(version));
-        let hello = Hello { key: pod.annotation(KEY).to_owned(), certificates };
-        writer.write_all(format!("{}\n", serde_json::to_string(&hello)?).as_bytes()).await?;
+        let join = Join { key: pod.annotation(KEY).to_owned(), certificates };
+        writer.write_all(format!("{}\n", serde_json::to_string(&join)?).as_bytes()).await?;
         ensure!(reader.read_u8().await.ok() == Some(b'\n'), "the supervisor refused the pod's key");
-        Ok(Self { reader, writer, variables, carrier })
+        Ok(Self { reader, writer, variables, relay })
     }
 }
 
-async fn carry(socket: Socket, stream: DuplexStream, api: Arc<Api>, pod: Pod) -> String {
+async fn relay(socket: Socket, stream: DuplexStream, api: Arc<Api>, pod: Pod) -> String {
     let (sink, messages) = socket.split();
     let (reader, writer) = tokio::io::split(stream);
     let mut complaint = Vec::new();
@@ -89,11 +79,15 @@ async fn send(
     mut reader: ReadHalf<DuplexStream>,
     mut sink: SplitSink<Socket, Message>,
 ) -> anyhow::Result<()> {
-    let mut buffer = vec![INPUT; 1 + PIECE];
+    let mut buffer = vec![INPUT; 1 + CHUNK_BYTES];
     let mut pings = interval(PING_EVERY);
     loop {
         let message = tokio::select! {
-            _ = pings.tick() => Message::Ping(Vec::new().into()),
+            _ = pings.tick() => {
+                // A container runtime closes a stream that has carried no data for four hours.
+                sink.feed(Message::binary(vec![INPUT])).await?;
+                Message::Ping(Vec::new().into())
+            }
             length = reader.read(&mut buffer[1..]) => match length? {
                 0 => return Ok(()),
                 length => Message::binary(buffer[..=length].to_vec()),

@@ -9,26 +9,24 @@ mod config;
 mod connection;
 mod pod;
 mod specification;
-mod token;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, anyhow, bail};
 use futures::future::BoxFuture;
+use hyper::StatusCode;
 use jiff::Timestamp;
-use reqwest::StatusCode;
-use serde_json::Value;
 use takeback_wire::attach;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::task::TaskTracker;
 
 use self::api::Api;
-use self::config::Config;
-use self::connection::{Connection, OtherVersion};
+use self::connection::Connection;
 use self::pod::{Pod, START_LIMIT, State};
+pub use self::specification::PodSettings;
 use crate::guest::Places;
 use crate::{
     Address, Backend, GUEST_WORKSPACE, Launched, PackageIndex, Report, Request, Residence,
@@ -45,18 +43,6 @@ pub struct Cluster {
     credentials: Vec<PathBuf>,
 }
 
-/// What the operator chose for every pod.
-#[derive(Clone, Debug)]
-pub struct PodSettings {
-    pub image: String,
-    pub runtime_class: Option<String>,
-    pub cpus: f64,
-    /// In bytes, for the workspace, temporary files and installed packages together.
-    pub disk: u64,
-    /// Part of a Pod, merged into takeback's own.
-    pub patch: Value,
-}
-
 /// Starts sandboxes as pods.
 pub struct Kubernetes {
     cluster: Cluster,
@@ -70,13 +56,12 @@ pub struct Kubernetes {
 impl Cluster {
     /// Quick: reads the kubeconfig or the service account, and asks the cluster nothing.
     pub fn find(namespace: Option<&str>) -> anyhow::Result<Self> {
-        let mut config = Config::find()?;
+        let (mut config, files) = config::find()?;
         if let Some(namespace) = namespace {
-            namespace.clone_into(&mut config.namespace);
+            namespace.clone_into(&mut config.default_namespace);
         }
-        let credentials = config.files.iter().filter_map(|file| file.canonicalize().ok()).collect();
-        let api = Api::new(config).context("cannot use the kubeconfig's certificates")?;
-        Ok(Self { api: Arc::new(api), credentials })
+        let credentials = files.iter().filter_map(|file| file.canonicalize().ok()).collect();
+        Ok(Self { api: Arc::new(Api::new(config)), credentials })
     }
 
     /// Files that no tool may read.
@@ -92,22 +77,6 @@ impl Cluster {
             self.api.delete(pod.name(), Some(pod.uid())).await?;
         }
         Ok(pods.iter().map(|pod| pod.name().to_owned()).collect())
-    }
-}
-
-impl PodSettings {
-    pub fn read_patch(file: &Path) -> anyhow::Result<Value> {
-        let patch = config::read_document(file)?;
-        let is_part = |(key, value): (&String, &Value)| match key.as_str() {
-            "metadata" | "spec" => value.is_object(),
-            key => ["apiVersion", "kind"].contains(&key),
-        };
-        ensure!(
-            patch.as_object().is_some_and(|fields| fields.iter().all(is_part)),
-            "'{}' must hold part of a Pod, under `metadata:` and `spec:`",
-            file.display()
-        );
-        Ok(patch)
     }
 }
 
@@ -128,7 +97,7 @@ impl Kubernetes {
         let name = specification::name(address);
         let removal = idle.is_none().then(|| Removal(api.clone(), name, self.removals.clone()));
         let (pod, is_new) = self.find_or_create(address, idle).await?;
-        let failed = || format!("the pod {}/{} failed", api.namespace, pod.name());
+        let failed = || format!("the pod {}/{} failed", api.namespace(), pod.name());
         let connection = match self.connect(pod.clone(), report).await {
             Ok(Ok(connection)) => connection,
             Err(error) if !is_new => return Err(error.context(failed())),
@@ -138,7 +107,7 @@ impl Kubernetes {
             }
         };
 
-        let Connection { reader, writer, variables: mut environment, carrier } = connection;
+        let Connection { reader, writer, variables: mut environment, relay } = connection;
         let mut places = Places::standard(false);
         places.certificates = self.index.certificates().map(|_| attach::CERTIFICATES.into());
         places.programs.extend(environment.get("PATH").into_iter().flat_map(std::env::split_paths));
@@ -150,7 +119,7 @@ impl Kubernetes {
             writer: Box::new(writer),
             guest,
             host_workspace: None,
-            guard: Box::new((carrier, removal)),
+            guard: Box::new((relay, removal)),
         };
         Ok(Resident { id: pod.uid().to_owned(), launched })
     }
@@ -204,7 +173,7 @@ impl Kubernetes {
                     let opening = Connection::open(api, &pod, self.certificates());
                     match timeout(ATTACH_LIMIT, opening).await.context("it does not answer")? {
                         Ok(connection) => return Ok(Ok(connection)),
-                        Err(error) if is_final(&error) || Instant::now() > limit => {
+                        Err(error) if is_forbidden(&error) || Instant::now() > limit => {
                             return Err(error);
                         }
                         // The report lags behind a container that has just started or ended.
@@ -303,7 +272,7 @@ impl Drop for Removal {
     }
 }
 
-fn is_final(error: &anyhow::Error) -> bool {
+fn is_forbidden(error: &anyhow::Error) -> bool {
     let is_denied = |status| [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN].contains(&status);
-    error.is::<OtherVersion>() || api::status_of(error).is_some_and(is_denied)
+    api::status_of(error).is_some_and(is_denied)
 }

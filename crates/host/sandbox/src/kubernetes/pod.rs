@@ -6,11 +6,13 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::Value;
 
+pub(super) const CONTAINER: &str = "sandbox";
+
 /// How long a pod may wait for a node and an image.
 pub(super) const START_LIMIT: Duration = Duration::from_secs(600);
 
 /// Reasons for a container's waiting that no wait is likely to cure.
-const HOPELESS: [&str; 6] = [
+const FATAL_REASONS: [&str; 6] = [
     "CreateContainerConfigError",
     "CreateContainerError",
     "ErrImageNeverPull",
@@ -51,15 +53,9 @@ impl Pod {
         text(&self.metadata["annotations"][name])
     }
 
-    /// The same pod, known to be unchanged up to a later version of the cluster.
-    pub(super) fn unchanged_until(mut self, version: String) -> Self {
-        self.metadata["resourceVersion"] = version.into();
-        self
-    }
-
     pub(super) fn state(&self) -> State {
         let mut containers = self.status["containerStatuses"].as_array().into_iter().flatten();
-        let ours = containers.find(|each| each["name"] == super::specification::CONTAINER);
+        let ours = containers.find(|each| each["name"] == CONTAINER);
         let container = ours.map_or(&Value::Null, |ours| &ours["state"]);
         let (waiting, ended) = (&container["waiting"], &container["terminated"]);
         let mut conditions = self.status["conditions"].as_array().into_iter().flatten();
@@ -71,7 +67,7 @@ impl Pod {
             State::Over(explain(&self.status))
         } else if container["running"].is_object() {
             State::Running
-        } else if HOPELESS.contains(&text(&waiting["reason"])) {
+        } else if FATAL_REASONS.contains(&text(&waiting["reason"])) {
             State::Over(explain(waiting))
         } else if waiting.is_object() {
             State::Starting(explain(waiting))

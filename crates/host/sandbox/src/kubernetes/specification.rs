@@ -1,15 +1,16 @@
 //! The pod that a sandbox runs in.
 
+use std::path::Path;
 use std::time::Duration;
 
+use anyhow::{Context, ensure};
 use serde_json::{Value, json};
-use takeback_wire::attach::{DOOR, RESIDENCY};
+use takeback_wire::attach::{RESIDENCY, Residency, SOCKET};
 use takeback_wire::plan::{self, Plan, Task, Walls};
 
-use super::PodSettings;
+use super::pod::CONTAINER;
 use crate::{Address, GUEST_WORKSPACE, Settings, guest};
 
-pub(super) const CONTAINER: &str = "sandbox";
 pub(super) const ALL_SANDBOXES: &str =
     "app.kubernetes.io/name=takeback,app.kubernetes.io/component=sandbox";
 pub(super) const HANDLE: &str = "takeback/session";
@@ -18,6 +19,40 @@ pub(super) const KEY: &str = "takeback/key";
 
 const OWNER: &str = "takeback/owner";
 const USER: u32 = 60999;
+
+/// What the operator chose for every pod.
+#[derive(Clone, Debug)]
+pub struct PodSettings {
+    pub image: String,
+    pub runtime_class: Option<String>,
+    pub cpus: f64,
+    /// In bytes, for the workspace, temporary files and installed packages together.
+    pub disk: u64,
+    /// Part of a Pod, merged into takeback's own.
+    pub patch: Value,
+}
+
+impl PodSettings {
+    /// Reads YAML or JSON.
+    pub fn read_patch(file: &Path) -> anyhow::Result<Value> {
+        let cannot = || format!("cannot read '{}'", file.display());
+        let text = takeback_shared::text::read(file).with_context(cannot)?;
+        let yaml = serde_saphyr::options! { strict_booleans: true };
+        let patch: Value = (serde_json::from_str(&text)
+            .or_else(|_| serde_saphyr::from_str_with_options(&text, yaml)))
+        .with_context(cannot)?;
+        let is_part = |(key, value): (&String, &Value)| match key.as_str() {
+            "metadata" | "spec" => value.is_object(),
+            key => ["apiVersion", "kind"].contains(&key),
+        };
+        ensure!(
+            patch.as_object().is_some_and(|fields| fields.iter().all(is_part)),
+            "'{}' must hold part of a Pod, under `metadata:` and `spec:`",
+            file.display()
+        );
+        Ok(patch)
+    }
+}
 
 /// The API server lets only one pod have a name, so replicas that race still share one sandbox.
 pub(super) fn name(address: &Address) -> String {
@@ -41,14 +76,14 @@ pub(super) fn pod(
         program: guest::PROGRAM.into(),
         workspace: GUEST_WORKSPACE.into(),
     };
-    let residency = json!({"door": DOOR, "key_digest": digest(key), "idle": idle});
+    let residency = Residency { socket: SOCKET.into(), key_digest: digest(key), idle };
     let container = json!({
         "name": CONTAINER,
         "image": choices.image,
         "command": [guest::PROGRAM, "enter-sandbox"],
         "env": [
             {"name": plan::VARIABLE, "value": json!(Task::Start(plan)).to_string()},
-            {"name": RESIDENCY, "value": residency.to_string()},
+            {"name": RESIDENCY, "value": json!(residency).to_string()},
         ],
         "resources": {
             "requests": {
