@@ -80,7 +80,7 @@ def test_the_indexs_password_stays_out_unless_asked_for(launch, tmp_path):
         environment = {"PIP_CONFIG_FILE": str(tmp_path / "pip.conf"), "PIP_INDEX_URL": ""}
         agent = launch("--with", "given", environment=environment)
         text = agent.run("import given\n!env; grep -r hunter /opt/takeback/python")
-        assert "PIP_INDEX_URL=http://127.0.0.1" in text and "hunter2" not in text
+        assert "PIP_INDEX_URL=http://127.0.0.100/" in text and "hunter2" not in text
         agent = launch("--index-credentials", environment=environment)
         assert agent.run("!python -m pip install -q asked && asked") == "1.0"
 

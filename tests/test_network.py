@@ -116,7 +116,7 @@ def test_common_clients_reach_what_is_listed_and_are_told_of_the_rest(
 
 
 @pytest.mark.parametrize("host", ["mirror.localhost", "127.0.0.1"])
-def test_by_default_only_the_hosts_package_index_is_allowed(launch, listen, site, host):
+def test_by_default_cells_get_packages_and_reach_nothing_else(launch, listen, site, host):
     index, other = listen(site), listen(Database)
     pip = {
         "PIP_CONFIG_FILE": os.devnull,

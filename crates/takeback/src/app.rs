@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use takeback_notebook::kernel;
-use takeback_sandbox::network::Rules;
+use takeback_sandbox::network::{Mirror, Network, Rules};
 use takeback_sandbox::{Backend, Cluster, DataFolder, PackageIndex, Settings};
 use takeback_session::{Pool, Registry, Spec, Tenant};
 use takeback_wire::Limits;
@@ -68,15 +68,15 @@ impl App {
         let memory_bytes = (options.memory)
             .or(cluster.as_ref().map(|_| kubernetes::DEFAULT_MEMORY))
             .unwrap_or_else(half_of_memory);
+        let (network, index) = network(&options);
         let settings = Settings {
             python: options.python.clone(),
             packages: [&toolbox.packages[..], &options.packages].concat(),
             memory: Some(memory_bytes),
             processes: options.max_processes,
-            index_credentials: options.index_credentials,
             hidden,
             read_only,
-            environment: variables(&options)?,
+            environment: index.variables().into_iter().chain(variables(&options)?).collect(),
             binds: options.binds.clone(),
         };
         let binds = options.binds.iter().filter(|bind| bind.writable);
@@ -86,7 +86,7 @@ impl App {
         let spec = Arc::new(Spec {
             workspace: workspace.clone(),
             binds: binds.map(|bind| bind.guest.clone()).collect(),
-            network: (kind != SandboxKind::None).then(|| network_rules(&options)),
+            network,
             modules: toolbox.modules.iter().cloned().chain(kernel::python_modules()).collect(),
             preload: [&toolbox.preload[..], &options.preload].concat(),
             preload_timeout: Duration::from_secs(options.preload_timeout),
@@ -191,14 +191,18 @@ fn variables(options: &Options) -> anyhow::Result<BTreeMap<String, String>> {
     Ok(file.transpose()?.into_iter().flatten().chain(options.variables.clone()).collect())
 }
 
-fn network_rules(options: &Options) -> Arc<Rules> {
-    let index =
-        PackageIndex::of_host().hosts().iter().filter_map(|host| host.parse().ok()).collect();
-    Arc::new(Rules::new(
-        options.network.unwrap_or_default(),
-        options.allowed_domains.clone(),
-        index,
-    ))
+/// Also returns the index settings that cells get.
+fn network(options: &Options) -> (Option<Arc<Network>>, PackageIndex) {
+    let index = PackageIndex::of_host();
+    let index = match options.sandbox_kind() {
+        SandboxKind::None if options.index_credentials => return (None, index),
+        SandboxKind::None => return (None, index.without_passwords()),
+        SandboxKind::Kubernetes => index.without_folders(),
+        SandboxKind::Local | SandboxKind::Docker => index,
+    };
+    let rules = Rules::new(options.network.unwrap_or_default(), options.allowed_domains.clone());
+    let (mirror, index) = Mirror::new(&index, options.index_credentials);
+    (Some(Arc::new(Network { rules, mirror })), index)
 }
 
 pub(crate) fn open_workspace(folder: &Path) -> anyhow::Result<PathBuf> {

@@ -67,13 +67,13 @@ pub(crate) struct Options {
     /// The most sandboxes that one caller may have. Branches do not count.
     #[arg(long, value_name = "COUNT", default_value_t = 16, help_heading = "Sandbox", value_parser = clap::value_parser!(u32).range(1..))]
     pub max_sessions: u32,
-    /// Let cells reach a domain, *.domain, address or CIDR range, with an optional :port. The package index is always allowed.
+    /// Let cells reach a domain, *.domain, address or CIDR range, with an optional :port. Packages come through a read-only mirror, and need no entry.
     #[arg(long = "allowed-domain", value_name = "D", help_heading = "Sandbox")]
     pub allowed_domains: Vec<Allowed>,
     /// `none` for no network, or `open` for every public address. Default: `list`, the allow-list.
     #[arg(long, value_name = "MODE", help_heading = "Sandbox")]
     pub network: Option<Mode>,
-    /// Give cells the credentials in the host's package index address.
+    /// Let cells fetch from a package index that needs a password. The password stays on the host.
     #[arg(long, help_heading = "Sandbox")]
     pub index_credentials: bool,
     /// The image that cells run in. It implies `--sandbox docker`. Default: takeback.

@@ -46,31 +46,29 @@ impl Relay {
         let both_cases = |(name, value): (&str, &str)| {
             [name.to_owned(), name.to_uppercase()].map(|name| (name, value.to_owned()))
         };
-        // pip's own variable overrides `no_proxy`, so that a mirror on the host's loopback works.
         Ok(variables
             .into_iter()
             .flat_map(both_cases)
-            .chain([("PIP_PROXY".into(), url.clone())])
             .chain(plain_tcp.into_iter().flatten())
             .collect())
     }
 
     async fn accept(self, listener: TcpListener) {
-        let places = Arc::new(Semaphore::new(MAX_STREAMS));
-        while let Ok(place) = places.clone().acquire_owned().await {
+        let permits = Arc::new(Semaphore::new(MAX_STREAMS));
+        while let Ok(permit) = permits.clone().acquire_owned().await {
             let Ok((connection, peer)) = listener.accept().await else {
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             };
             let relay = self.clone();
             spawn_local(async move {
-                let _ = relay.carry(connection, peer).await;
-                drop(place);
+                let _ = relay.forward(connection, peer).await;
+                drop(permit);
             });
         }
     }
 
-    async fn carry(&self, mut connection: TcpStream, peer: SocketAddr) -> io::Result<()> {
+    async fn forward(&self, mut connection: TcpStream, peer: SocketAddr) -> io::Result<()> {
         connection.set_nodelay(true)?;
         let mut kernel = None;
         if self.uplink.has_several_routes() {

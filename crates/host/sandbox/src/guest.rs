@@ -1,11 +1,12 @@
 //! The layout and variables that a kernel finds, which are the same on every back end.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use takeback_wire::SetAsideFolder;
 use takeback_wire::plan::USER;
 
-use crate::{Guest, PackageIndex, Settings};
+use crate::{Guest, Settings};
 
 pub(crate) const PROGRAM: &str = "/opt/takeback/bin/takeback";
 pub(crate) const ENVIRONMENT: &str = "/opt/takeback/environment";
@@ -40,19 +41,14 @@ impl Places {
         }
     }
 
-    /// None of the variables comes from the server's own, but for pip's index settings.
-    pub(crate) fn guest(
-        &self,
-        workspace: &Path,
-        settings: &Settings,
-        index: &PackageIndex,
-    ) -> Guest {
+    /// None of the variables comes from the server's own.
+    pub(crate) fn guest(&self, workspace: &Path, settings: &Settings) -> Guest {
         let text = |path: &Path| path.to_string_lossy().into_owned();
         let mut programs = vec![text(&self.layer.join("bin"))];
         programs.extend(self.programs.iter().map(|folder| text(folder)));
         programs.push(SYSTEM_PROGRAMS.to_owned());
 
-        let mut environment = index.variables(settings.index_credentials);
+        let mut environment = BTreeMap::new();
         let mut set = |name: &str, value: String| environment.insert(name.to_owned(), value);
         set("PATH", programs.join(":"));
         set("VIRTUAL_ENV", text(&self.layer));

@@ -1,13 +1,21 @@
 //! The package index that the host's pip is set to use.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::path::PathBuf;
 
+use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-/// pip's default index, and the host that serves its files.
-const DEFAULT_INDEX: (&str, &str) = ("https://pypi.org/simple", "files.pythonhosted.org");
+const DEFAULT_INDEX: &str = "https://pypi.org/simple";
+
+/// The options of pip that hold addresses, and uv's variable for each, with its separator.
+const LOCATIONS: [(&str, &str, &str); 3] = [
+    ("index-url", "UV_INDEX_URL", " "),
+    ("extra-index-url", "UV_EXTRA_INDEX_URL", " "),
+    ("find-links", "UV_FIND_LINKS", ","),
+];
 
 /// The options of pip that say where packages come from.
 const OPTIONS: [&str; 8] = [
@@ -27,48 +35,85 @@ pub struct PackageIndex {
     options: BTreeMap<String, String>,
 }
 
+/// An index or a `find-links` page that is on the network. It prints as its host and port alone,
+/// since a path may hold a token.
+pub(crate) struct Source {
+    /// Without the login.
+    pub url: Url,
+    /// The user and the password.
+    pub login: Option<(String, String)>,
+    pub is_index: bool,
+}
+
 impl PackageIndex {
     pub fn of_host() -> Self {
         let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let files = configuration_files(variable).into_iter();
-        let texts: Vec<_> = files.filter_map(|path| std::fs::read(path).ok()).collect();
-        Self::read(texts.iter().map(|bytes| String::from_utf8_lossy(bytes)), variable)
-    }
-
-    /// Each `host:port` that `pip install` needs to reach.
-    pub fn hosts(&self) -> Vec<String> {
-        let mut addresses: Vec<_> = self.values("find-links").collect();
-        if !self.is_off() {
-            addresses.push(self.address());
-            addresses.extend(self.values("extra-index-url"));
-        }
-        let default = Url::parse(DEFAULT_INDEX.0).ok();
-        let mut hosts = Vec::new();
-        for url in addresses.into_iter().filter_map(|address| Url::parse(address).ok()) {
-            if let (Some(host), Some(port)) = (url.host_str(), url.port_or_known_default()) {
-                hosts.push(format!("{host}:{port}"));
-                if default.as_ref().is_some_and(|default| default.host() == url.host()) {
-                    hosts.push(format!("{}:443", DEFAULT_INDEX.1));
-                }
+        let read = |path: PathBuf| match takeback_shared::text::read(&path) {
+            Err(error) if path.is_file() => {
+                tracing::warn!("Ignoring pip's settings in '{}': {error}", path.display());
+                None
             }
-        }
-        hosts.sort();
-        hosts.dedup();
-        hosts
+            text => text.ok(),
+        };
+        Self::read(configuration_files(variable).into_iter().filter_map(read), variable)
     }
 
-    /// The options as pip's variables, but for `cert`, which names a host file.
-    pub fn variables(&self, credentials: bool) -> BTreeMap<String, String> {
+    /// Each `host:port` that packages come from.
+    pub fn hosts(&self) -> Vec<String> {
+        let hosts = self.redirected(|_| String::new()).0.into_iter().map(|each| each.to_string());
+        hosts.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+    }
+
+    pub fn without_passwords(&self) -> Self {
+        self.map_locations(|_, address| {
+            Some(Source::parse(address, true).map_or(address.into(), |source| source.url.into()))
+        })
+    }
+
+    /// For a sandbox that sees none of the host's folders.
+    pub fn without_folders(&self) -> Self {
+        self.map_locations(|_, address| Source::parse(address, true).map(|_| address.to_owned()))
+    }
+
+    /// The options as the variables of pip and uv, but for `cert`, which names a host file.
+    pub fn variables(&self) -> BTreeMap<String, String> {
+        let joined = |option: &str| self.values(option).collect::<Vec<_>>().join(" ");
         let options = self.options.keys().filter(|option| **option != "cert");
-        options
-            .map(|option| {
-                let values = self.values(option).map(|value| match credentials {
-                    true => value.to_owned(),
-                    false => without_credentials(value),
-                });
-                (variable_name(option), values.collect::<Vec<_>>().join(" "))
-            })
-            .collect()
+        let mut variables: BTreeMap<_, _> =
+            options.map(|option| (variable_name(option), joined(option))).collect();
+        // Where pip warns of a missing folder, uv fails.
+        let present = self.map_locations(|_, address| {
+            folder(address).is_none_or(|path| path.exists()).then(|| address.to_owned())
+        });
+        for (option, name, separator) in LOCATIONS {
+            let addresses = present.values(option).collect::<Vec<_>>();
+            variables.insert(name.to_owned(), addresses.join(separator));
+        }
+        variables.insert("UV_INSECURE_HOST".to_owned(), joined("trusted-host"));
+        // uv gives up after 30 seconds unless it is told otherwise, and takes only whole ones.
+        let timeout = joined("timeout").parse::<u32>().ok().filter(|seconds| *seconds > 30);
+        variables.extend(timeout.map(|seconds| ("UV_HTTP_TIMEOUT".into(), seconds.to_string())));
+        variables.retain(|_, value| !value.is_empty());
+        variables
+    }
+
+    /// The sources on the network, and these settings with `address(n)` in place of source `n`.
+    pub(crate) fn redirected(&self, address: impl Fn(usize) -> String) -> (Vec<Source>, Self) {
+        let (mut whole, mut sources) = (self.clone(), Vec::new());
+        whole.options.insert("index-url".to_owned(), self.address().to_owned());
+        let redirected = whole.map_locations(|option, original| {
+            let is_index = option != "find-links";
+            match Source::parse(original, is_index) {
+                _ if is_index && self.is_off() => None,
+                Some(source) => {
+                    sources.push(source);
+                    Some(address(sources.len() - 1))
+                }
+                // A mistyped address may hold a password all the same.
+                None => folder(original).map(|_| original.to_owned()),
+            }
+        });
+        (sources, redirected)
     }
 
     /// The certificates that pip trusts, if the host names any.
@@ -86,19 +131,12 @@ impl PackageIndex {
 
     /// Host folders that serve as an index or hold wheels.
     pub(crate) fn folders(&self) -> Vec<PathBuf> {
-        let options = ["index-url", "extra-index-url", "find-links"];
-        let values = options.into_iter().flat_map(|option| self.values(option));
-        values
-            .filter_map(|value| match Url::parse(value) {
-                Ok(url) => url.to_file_path().ok(),
-                Err(_) => Some(PathBuf::from(value)),
-            })
-            .filter(|path| path.is_absolute() && path.is_dir())
-            .collect()
+        let addresses = LOCATIONS.into_iter().flat_map(|(option, ..)| self.values(option));
+        addresses.filter_map(folder).filter(|path| path.is_absolute() && path.is_dir()).collect()
     }
 
     pub(crate) fn address(&self) -> &str {
-        self.options.get("index-url").map_or(DEFAULT_INDEX.0, String::as_str)
+        self.options.get("index-url").map_or(DEFAULT_INDEX, String::as_str)
     }
 
     pub(crate) fn is_off(&self) -> bool {
@@ -108,6 +146,18 @@ impl PackageIndex {
 
     pub(crate) fn values(&self, option: &str) -> impl Iterator<Item = &str> + use<'_> {
         self.options.get(option).into_iter().flat_map(|value| value.split_whitespace())
+    }
+
+    /// Replaces each address, or drops it. `change` is given its option too.
+    fn map_locations(&self, mut change: impl FnMut(&str, &str) -> Option<String>) -> Self {
+        let mut options = self.options.clone();
+        for (option, ..) in LOCATIONS {
+            let changed: Vec<_> =
+                self.values(option).filter_map(|old| change(option, old)).collect();
+            options.insert(option.to_owned(), changed.join(" "));
+        }
+        options.retain(|_, value| !value.is_empty());
+        Self { options }
     }
 
     /// Later files override earlier ones, `[install]` overrides `[global]`, and variables win.
@@ -136,6 +186,36 @@ impl PackageIndex {
     }
 }
 
+impl Source {
+    /// None unless it is an HTTP or HTTPS address.
+    fn parse(address: &str, is_index: bool) -> Option<Self> {
+        let mut url = Url::parse(address).ok().filter(|url| url.scheme().starts_with("http"))?;
+        let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        let login = (decode(url.username()), decode(url.password().unwrap_or_default()));
+        url.set_username("").and_then(|()| url.set_password(None)).ok()?;
+        Some(Self {
+            url,
+            login: Some(login).filter(|login| *login != Default::default()),
+            is_index,
+        })
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (host, port) = (self.url.host_str(), self.url.port_or_known_default());
+        write!(formatter, "{}:{}", host.unwrap_or_default(), port.unwrap_or_default())
+    }
+}
+
+/// The path that an address names, if it is not on the network.
+fn folder(address: &str) -> Option<PathBuf> {
+    match Url::parse(address) {
+        Ok(url) => url.to_file_path().ok().filter(|_| url.scheme() == "file"),
+        Err(_) => (!address.contains("://")).then(|| address.into()),
+    }
+}
+
 /// pip's files, weakest first.
 fn configuration_files(variable: impl Fn(&str) -> Option<String>) -> Vec<PathBuf> {
     let chosen = variable("PIP_CONFIG_FILE").map(PathBuf::from);
@@ -161,7 +241,7 @@ fn parse_ini(text: &str) -> Vec<(String, String)> {
     let mut entries: Vec<(String, String)> = Vec::new();
     let mut section = "";
     let mut key_indent = None;
-    for raw in text.trim_start_matches('\u{feff}').lines() {
+    for raw in text.lines() {
         let line = raw.trim();
         let indent = raw.len() - raw.trim_start().len();
         if line.is_empty() || line.starts_with(['#', ';']) {
@@ -186,13 +266,6 @@ fn variable_name(option: &str) -> String {
     format!("PIP_{}", option.to_uppercase().replace('-', "_"))
 }
 
-fn without_credentials(address: &str) -> String {
-    let Some((scheme, rest)) = address.split_once("://") else { return address.to_owned() };
-    let authority = rest.split('/').next().unwrap_or_default();
-    let start = authority.rfind('@').map_or(0, |at| at + 1);
-    format!("{scheme}://{}", &rest[start..])
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -202,13 +275,8 @@ mod tests {
     }
 
     #[test]
-    fn the_default_index_brings_its_file_host() {
-        assert_eq!(read(&[]).hosts().len(), 2);
-    }
-
-    #[test]
     fn a_mirror_replaces_the_default() {
-        let index = read(&["\u{feff}[global]\r\nIndex_URL = https://mirror.example/simple\r\n\
+        let index = read(&["[global]\r\nIndex_URL = https://mirror.example/simple\r\n\
              extra-index-url =\r\n  http://a.example:8080/\r\n  # old\r\n  https://b.example/\r\n"]);
         assert_eq!(index.hosts(), ["a.example:8080", "b.example:443", "mirror.example:443"]);
     }
@@ -224,8 +292,9 @@ mod tests {
     #[test]
     fn credentials_stay_out_unless_asked_for() {
         let index = read(&["[global]\nindex-url = https://me:p@ss@mirror.example/a@b"]);
-        assert_eq!(index.variables(false)["PIP_INDEX_URL"], "https://mirror.example/a@b");
-        assert!(index.variables(true)["PIP_INDEX_URL"].contains("me:p@ss@"));
+        let variables = index.without_passwords().variables();
+        assert_eq!(variables["PIP_INDEX_URL"], "https://mirror.example/a@b");
+        assert!(index.variables()["UV_INDEX_URL"].contains("me:p@ss@"));
     }
 
     #[test]

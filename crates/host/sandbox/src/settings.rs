@@ -24,8 +24,6 @@ pub struct Settings {
     pub hidden: Vec<PathBuf>,
     /// Host paths that a sandbox cannot change, wherever they lie.
     pub read_only: Vec<PathBuf>,
-    /// Whether passwords in the host's package index addresses go into the sandbox.
-    pub index_credentials: bool,
 }
 
 /// A host file or folder shown inside the sandbox, written `HOST:GUEST[:ro]`.
@@ -48,7 +46,6 @@ impl Default for Settings {
             processes: 1024,
             hidden: Vec::new(),
             read_only: Vec::new(),
-            index_credentials: false,
         }
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use takeback_sandbox::network::Rules;
+use takeback_sandbox::network::Network;
 use takeback_wire::Limits;
 
 /// The specification of one launch. The sandboxes of one back end and pool may each have their own.
@@ -16,7 +16,7 @@ pub struct Spec {
     /// Where cells see the other host folders that they may write to.
     pub binds: Vec<PathBuf>,
     /// None where the cells have the host's network, and so need no proxy.
-    pub network: Option<Arc<Rules>>,
+    pub network: Option<Arc<Network>>,
     /// The toolsets' own Python.
     pub modules: BTreeMap<String, String>,
     pub preload: Vec<String>,

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use takeback_sandbox::network::{self, Rules};
+use takeback_sandbox::network::Network;
 use takeback_wire::{
     Header, Level, LogLine, MAX_STREAMS, Receiver, SetAsideFolder, Stream, StreamKind, set_aside,
 };
@@ -18,7 +18,7 @@ const LOG_PERIOD: Duration = Duration::from_secs(60);
 
 pub(crate) struct Streams {
     sandbox: String,
-    network: Option<Arc<Rules>>,
+    network: Option<Arc<Network>>,
     notes: Notes,
     /// Locked while copies arrive, so that a guest can keep only one thread busy.
     set_aside: tokio::sync::Mutex<SetAsideFolder>,
@@ -29,7 +29,7 @@ pub(crate) struct Streams {
 impl Streams {
     pub(crate) fn new(
         sandbox: String,
-        network: Option<Arc<Rules>>,
+        network: Option<Arc<Network>>,
         notes: Notes,
         set_aside: SetAsideFolder,
     ) -> Arc<Self> {
@@ -59,12 +59,9 @@ impl Streams {
         match kind {
             StreamKind::Network => {
                 tracing::trace!(sandbox = self.sandbox, branch, cell, "A connection");
-                let Some(rules) = self.network.clone() else { return Ok(()) };
-                let notes = self.notes.clone();
-                network::serve(stream, rules, move |refusal| {
-                    notes.add(branch, &refusal.to_string())
-                })
-                .await;
+                if let Some(network) = &self.network {
+                    network.serve(stream, |note| self.notes.add(branch, &note)).await;
+                }
                 Ok(())
             }
             StreamKind::SetAside => {

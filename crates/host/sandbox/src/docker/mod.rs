@@ -176,7 +176,7 @@ impl Docker {
         let mut environment = image.variables();
         let mut places = Places::standard(self.index.certificates().is_some());
         places.programs.extend(environment.get("PATH").into_iter().flat_map(std::env::split_paths));
-        let mut guest = places.guest(GUEST_WORKSPACE.as_ref(), &self.settings, &self.index);
+        let mut guest = places.guest(GUEST_WORKSPACE.as_ref(), &self.settings);
         environment.append(&mut guest.environment);
         Guest { environment, ..guest }
     }

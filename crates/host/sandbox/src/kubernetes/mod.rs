@@ -111,7 +111,7 @@ impl Kubernetes {
         let mut places = Places::standard(false);
         places.certificates = self.index.certificates().map(|_| attach::CERTIFICATES.into());
         places.programs.extend(environment.get("PATH").into_iter().flat_map(std::env::split_paths));
-        let mut guest = places.guest(GUEST_WORKSPACE.as_ref(), &self.settings, &self.index);
+        let mut guest = places.guest(GUEST_WORKSPACE.as_ref(), &self.settings);
         environment.append(&mut guest.environment);
         guest.environment = environment;
         let launched = Launched {

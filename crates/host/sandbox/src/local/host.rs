@@ -85,7 +85,7 @@ impl Host {
             temporary: folders.temporary.clone(),
             certificates: self.index.certificates(),
         };
-        let guest = places.guest(&folders.workspace.path, &self.settings, &self.index);
+        let guest = places.guest(&folders.workspace.path, &self.settings);
         let started = start(&self.program, walls, &self.program, &guest).await?;
         Ok(started.into_launched(guest, folders, None))
     }

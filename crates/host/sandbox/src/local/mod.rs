@@ -98,7 +98,7 @@ impl Local {
 
         let mut places = Places::standard(certificates.is_some());
         places.programs.extend(environment.inherited_programs());
-        let guest = places.guest(GUEST_WORKSPACE.as_ref(), settings, index);
+        let guest = places.guest(GUEST_WORKSPACE.as_ref(), settings);
         let started = start::start(program, walls, guest::PROGRAM.as_ref(), &guest).await?;
         let watch = started.keep_covered(program, watched);
         Ok(started.into_launched(guest, folders, Some(watch)))

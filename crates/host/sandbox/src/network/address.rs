@@ -76,6 +76,14 @@ pub(super) struct Target {
     pub port: u16,
 }
 
+impl Target {
+    /// None unless it is an HTTP or HTTPS address.
+    pub(super) fn of(url: &url::Url) -> Option<Self> {
+        let port = url.port_or_known_default().filter(|_| url.scheme().starts_with("http"))?;
+        Some(Self { host: Host::parse(url.host_str()?)?, port })
+    }
+}
+
 impl fmt::Display for Target {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.host {
@@ -121,6 +129,8 @@ impl From<IpAddr> for Host {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Reach {
     Public,
+    /// Public, but of this machine, whose services may trust or be open to it alone.
+    Own,
     Private,
     Loopback,
     /// Includes the clouds' metadata services, even those that lie in a private range.
@@ -128,16 +138,20 @@ pub(super) enum Reach {
 }
 
 impl Reach {
-    pub(super) fn of(address: IpAddr) -> Self {
-        match address.to_canonical() {
+    /// `own` holds the addresses of the host's interfaces.
+    pub(super) fn of(address: IpAddr, own: &[IpAddr]) -> Self {
+        let address = address.to_canonical();
+        let reach = match address {
             IpAddr::V4(address) => Self::of_v4(address),
             IpAddr::V6(address) => Self::of_v6(address),
-        }
+        };
+        if reach == Self::Public && own.contains(&address) { Self::Own } else { reach }
     }
 
     pub(super) fn word(self) -> &'static str {
         match self {
             Self::Public => "public",
+            Self::Own => "host's own",
             Self::Private => "private",
             Self::Loopback => "loopback",
             Self::LinkLocal => "link-local",

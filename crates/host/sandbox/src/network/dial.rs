@@ -2,7 +2,6 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::select_ok;
@@ -15,9 +14,20 @@ use tokio::time::{sleep, timeout};
 use super::address::{Host, Reach, Target};
 use super::rules::{Refusal, Rules};
 
-pub(super) struct Dialer {
-    rules: Arc<Rules>,
-    on_refusal: Box<dyn Fn(Refusal) + Send + Sync>,
+/// How long a client may take to say where it wants to go.
+pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(super) struct Dialer<'a> {
+    pub rules: &'a Rules,
+    /// Takes a line for the cell's reply.
+    pub note: &'a (dyn Fn(String) + Send + Sync),
+}
+
+/// A way to a destination that the rules allow.
+pub(super) enum Route {
+    Direct(Vec<IpAddr>),
+    Proxy(Box<Intercept>),
 }
 
 /// What the client will send, which decides how the host's own proxy is used.
@@ -49,62 +59,63 @@ pub(super) enum DialError {
     Failed(Target, io::Error),
 }
 
-impl Dialer {
-    pub(super) fn new(
-        rules: Arc<Rules>,
-        on_refusal: impl Fn(Refusal) + Send + Sync + 'static,
-    ) -> Self {
-        Self { rules, on_refusal: Box::new(on_refusal) }
-    }
-
+impl Dialer<'_> {
     pub(super) async fn dial(
         &self,
         target: &Target,
         traffic: Traffic,
     ) -> Result<Connection, DialError> {
-        let dialed = timeout(CONNECT_TIMEOUT, self.judge_and_connect(target, traffic)).await;
-        let timed_out = |_| DialError::Failed(target.clone(), io::ErrorKind::TimedOut.into());
-        dialed.map_err(timed_out)?.inspect_err(|error| {
+        let failed = |error| DialError::Failed(target.clone(), error);
+        let dialing = async {
+            self.rules.check_target(target)?;
+            let check = |address, own: &[IpAddr]| self.rules.check_address(target, address, own);
+            match self.route(target, traffic, check).await? {
+                Route::Proxy(proxy) => connect_through(&proxy, target, traffic).await,
+                Route::Direct(addresses) => (connect(&addresses, target.port).await)
+                    .map(|stream| Connection { stream, peer: Peer::Target }),
+            }
+            .map_err(failed)
+        };
+        let dialed = timeout(CONNECT_TIMEOUT, dialing).await;
+        dialed.map_err(|_| failed(io::ErrorKind::TimedOut.into()))?.inspect_err(|error| {
             if let DialError::Refused(refusal) = error {
-                (self.on_refusal)(refusal.clone());
+                (self.note)(refusal.to_string());
             }
         })
     }
 
-    async fn judge_and_connect(
+    /// Looks the target up. `check` judges each address, given the host's own.
+    pub(super) async fn route(
         &self,
         target: &Target,
         traffic: Traffic,
-    ) -> Result<Connection, DialError> {
-        self.rules.check_target(target)?;
+        check: impl Fn(IpAddr, &[IpAddr]) -> Result<(), Refusal>,
+    ) -> Result<Route, DialError> {
         let failed = |error| DialError::Failed(target.clone(), error);
-        let proxy = upstream_proxy(&self.rules, target, traffic);
-        let resolved = match resolve(&target.host).await {
+        let proxy = upstream_proxy(self.rules, target, traffic);
+        let mut resolved = match resolve(&target.host).await {
             // Behind a company's proxy, outside names often resolve only there.
             Err(_) if proxy.is_some() => Vec::new(),
             resolved => resolved.map_err(failed)?,
         };
-        let check = |address: &IpAddr| self.rules.check_address(target, *address);
-        match proxy.filter(|_| !resolved.iter().any(|address| is_near(*address, traffic))) {
-            Some(proxy) => {
-                // The proxy picks the address, so every one must pass.
-                resolved.iter().try_for_each(check)?;
-                connect_through(&proxy, target, traffic).await.map_err(failed)
-            }
-            None => {
-                let (allowed, refused): (Vec<_>, Vec<_>) =
-                    resolved.into_iter().partition(|address| check(address).is_ok());
-                if allowed.is_empty() {
-                    refused.iter().try_for_each(check)?;
-                }
-                let stream = connect(&allowed, target.port).await.map_err(failed)?;
-                Ok(Connection { stream, peer: Peer::Target })
-            }
+        // Read each time, as a laptop's addresses change.
+        let interfaces = if_addrs::get_if_addrs().map_err(|error| {
+            failed(io::Error::other(format!("cannot list the host's own addresses: {error}")))
+        })?;
+        let own: Vec<_> = interfaces.iter().map(if_addrs::Interface::ip).collect();
+        let proxy = proxy.filter(|_| !resolved.iter().any(|address| is_near(*address, traffic)));
+        let refusal = resolved.iter().find_map(|address| check(*address, &own).err());
+        resolved.retain(|address| check(*address, &own).is_ok());
+        match (proxy, refusal) {
+            // The proxy picks the address, so every one must pass.
+            (Some(_), Some(refusal)) => Err(refusal.into()),
+            (Some(proxy), None) => Ok(Route::Proxy(Box::new(proxy))),
+            (None, Some(refusal)) if resolved.is_empty() => Err(refusal.into()),
+            (None, _) => Ok(Route::Direct(resolved)),
         }
     }
 }
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// The head start of each address over the next, so that a dead route costs little.
 const STAGGER: Duration = Duration::from_millis(250);
 const MAX_PROXY_REPLY: usize = 16 * 1024;
@@ -116,14 +127,14 @@ fn upstream_proxy(rules: &Rules, target: &Target, traffic: Traffic) -> Option<In
 
 /// A proxy has its own loopback, and a database client on the host would not use a web proxy.
 fn is_near(address: IpAddr, traffic: Traffic) -> bool {
-    match Reach::of(address) {
+    match Reach::of(address, &[]) {
         Reach::Loopback => true,
         Reach::Private | Reach::LinkLocal => traffic == Traffic::Tcp,
-        Reach::Public => false,
+        Reach::Public | Reach::Own => false,
     }
 }
 
-async fn resolve(host: &Host) -> io::Result<Vec<IpAddr>> {
+pub(super) async fn resolve(host: &Host) -> io::Result<Vec<IpAddr>> {
     match host {
         Host::Address(address) => Ok(vec![*address]),
         // These names are answered without DNS, as RFC 6761 asks.

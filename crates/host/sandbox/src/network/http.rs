@@ -4,29 +4,31 @@ use std::convert::Infallible;
 use std::io;
 use std::sync::Mutex;
 
-use http_body_util::{Either, Full};
-use hyper::body::{Bytes, Incoming};
+use hyper::body::Incoming;
 use hyper::ext::ReasonPhrase;
 use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::http::request::Parts;
 use hyper::service::service_fn;
 use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, StatusCode, Uri};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use reqwest::Body;
 use tokio::io::{AsyncRead, AsyncWrite, copy_bidirectional};
 use tokio::net::TcpStream;
 
-use super::REQUEST_TIMEOUT;
 use super::address::{Host, Target};
-use super::dial::{Connection, DialError, Dialer, Peer, Traffic};
+use super::dial::{Connection, DialError, Dialer, Peer, REQUEST_TIMEOUT, Traffic};
+use super::mirror::{Mirror, MirrorError};
 
 pub(super) async fn serve(
     client: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    dialer: &Dialer,
+    dialer: &Dialer<'_>,
+    mirror: &Mirror,
 ) -> io::Result<()> {
     let tunnel = Mutex::new(None);
     let service = service_fn(|request| {
         let tunnel = &tunnel;
-        async move { Ok::<_, Infallible>(answer(request, dialer, tunnel).await) }
+        async move { Ok::<_, Infallible>(answer(request, dialer, mirror, tunnel).await) }
     });
     hyper::server::conn::http1::Builder::new()
         .timer(TokioTimer::new())
@@ -58,7 +60,7 @@ const HOP_BY_HOP: [&str; 8] = [
     "upgrade",
 ];
 
-type Reply = Response<Either<Incoming, Full<Bytes>>>;
+type Reply = Response<Body>;
 
 struct Tunnel {
     client: OnUpgrade,
@@ -67,10 +69,19 @@ struct Tunnel {
 
 async fn answer(
     request: Request<Incoming>,
-    dialer: &Dialer,
+    dialer: &Dialer<'_>,
+    mirror: &Mirror,
     tunnel: &Mutex<Option<Tunnel>>,
 ) -> Reply {
-    let Some((target, traffic)) = destination(request.method(), request.uri()) else {
+    let destination = destination(request.method(), request.uri());
+    let is_for_mirror = match &destination {
+        Some((target, _)) => Mirror::is_at(target),
+        None => request.uri().host().is_none(),
+    };
+    if is_for_mirror {
+        return from_mirror(request.into_parts().0, dialer, mirror).await;
+    }
+    let Some((target, traffic)) = destination else {
         let hint = "This is a proxy. Send CONNECT host:port, or a request for an http:// URL.";
         return failure(StatusCode::BAD_REQUEST, hint);
     };
@@ -85,11 +96,30 @@ async fn answer(
                 *tunnel =
                     Some(Tunnel { client: hyper::upgrade::on(request), server: server.stream });
             }
-            Response::new(Either::Right(Full::default()))
+            Response::new(Body::default())
         }
         Err(DialError::Refused(refusal)) => failure(StatusCode::FORBIDDEN, &refusal.to_string()),
         Err(error) => failure(StatusCode::BAD_GATEWAY, &error.to_string()),
     }
+}
+
+async fn from_mirror(request: Parts, dialer: &Dialer<'_>, mirror: &Mirror) -> Reply {
+    let accept = request.headers.get(header::ACCEPT).and_then(|value| value.to_str().ok());
+    let takes_json = accept.is_some_and(|accept| accept.contains("+json"));
+    let answer = mirror.answer(&request.method, request.uri.path(), takes_json, dialer).await;
+    answer.unwrap_or_else(|error| {
+        let status = match error {
+            MirrorError::ReadOnly => StatusCode::METHOD_NOT_ALLOWED,
+            MirrorError::NotFound => StatusCode::NOT_FOUND,
+            MirrorError::Refused(_) => StatusCode::FORBIDDEN,
+            MirrorError::Failed(..) => StatusCode::BAD_GATEWAY,
+        };
+        // pip reports any failure to get a page as "No matching distribution".
+        if matches!(error, MirrorError::Refused(_) | MirrorError::Failed(..)) {
+            (dialer.note)(error.to_string());
+        }
+        failure(status, &error.to_string())
+    })
 }
 
 fn destination(method: &Method, uri: &Uri) -> Option<(Target, Traffic)> {
@@ -132,7 +162,7 @@ async fn forward(
     tokio::spawn(connection);
     let mut response = sender.send_request(request).await?;
     remove_hop_by_hop(response.headers_mut());
-    Ok(response.map(Either::Left))
+    Ok(response.map(Body::wrap))
 }
 
 fn remove_hop_by_hop(headers: &mut HeaderMap) {
@@ -143,7 +173,7 @@ fn remove_hop_by_hop(headers: &mut HeaderMap) {
 
 /// The message is the reason phrase too, as that is all that Python shows of a failed tunnel.
 fn failure(status: StatusCode, message: &str) -> Reply {
-    let mut response = Response::new(Either::Right(Full::from(format!("{message}\n"))));
+    let mut response = Response::new(Body::from(format!("{message}\n")));
     *response.status_mut() = status;
     let headers = response.headers_mut();
     headers.insert(header::CONNECTION, HeaderValue::from_static("close"));

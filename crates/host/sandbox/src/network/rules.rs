@@ -11,7 +11,7 @@ use super::address::{Allowed, Host, Reach, Target};
 /// The value of `--network`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Mode {
-    /// The package index, and what is listed.
+    /// The package mirror, and what is listed.
     #[default]
     List,
     /// Nothing at all.
@@ -37,98 +37,123 @@ impl FromStr for Mode {
 pub struct Rules {
     mode: Mode,
     allowed: Vec<Allowed>,
-    index: Vec<Allowed>,
     /// The proxies that the host itself must use.
     pub(super) upstream: Matcher,
 }
 
 impl Rules {
-    /// `index` holds the package index's hosts. Unlike other names they may resolve to private
-    /// and loopback addresses, as mirrors do. The host's `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY`
-    /// and `NO_PROXY` are read here.
-    pub fn new(mode: Mode, allowed: Vec<Allowed>, index: Vec<Allowed>) -> Self {
-        Self { mode, allowed, index, upstream: Matcher::from_env() }
+    /// The host's `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY` and `NO_PROXY` are read here.
+    pub fn new(mode: Mode, allowed: Vec<Allowed>) -> Self {
+        Self { mode, allowed, upstream: Matcher::from_env() }
     }
 
     /// Judges a destination before any lookup, since a DNS query carries data out too.
     pub(super) fn check_target(&self, target: &Target) -> Result<(), Refusal> {
-        let refuse = |cause| Err(Refusal { target: target.clone(), cause });
-        let port = target.port;
+        let is_listed =
+            |name| self.allowed.iter().any(|entry| entry.covers_name(name, target.port));
         match &target.host {
-            _ if self.mode == Mode::None => refuse(Cause::NoNetwork),
-            Host::Address(address) => self.check_address(target, *address),
-            // This name needs no lookup, and its addresses must be listed in any case.
-            Host::Name(name) if name == "localhost" => Ok(()),
-            Host::Name(_) if self.mode == Mode::Open => Ok(()),
-            Host::Name(name) if self.entries().any(|entry| entry.covers_name(name, port)) => Ok(()),
-            Host::Name(_) => refuse(Cause::NotListed),
+            _ if self.mode == Mode::None => Err(Refusal::NoNetwork(target.clone())),
+            // `localhost` needs no lookup, and its addresses must be listed in any case.
+            Host::Name(name)
+                if self.mode == Mode::List && name != "localhost" && !is_listed(name) =>
+            {
+                Err(Refusal::NotListed(target.clone()))
+            }
+            _ => Ok(()),
         }
     }
 
-    /// Judges one address of a destination. A name must have passed [`Self::check_target`].
-    pub(super) fn check_address(&self, target: &Target, address: IpAddr) -> Result<(), Refusal> {
-        let (address, port) = (address.to_canonical(), target.port);
-        if self.entries().any(|entry| entry.covers_address(address, port)) {
-            return Ok(());
+    /// Judges one address of a destination that has passed [`Self::check_target`]. `own` holds the
+    /// addresses of the host's interfaces.
+    pub(super) fn check_address(
+        &self,
+        target: &Target,
+        address: IpAddr,
+        own: &[IpAddr],
+    ) -> Result<(), Refusal> {
+        match (&target.host, Reach::of(address, own)) {
+            _ if self.lists(address, target.port) => Ok(()),
+            (Host::Name(_), Reach::Public) => Ok(()),
+            (Host::Name(_), reach) => Err(Refusal::NotPublic(target.clone(), address, reach)),
+            (Host::Address(_), Reach::Public) if self.mode == Mode::Open => Ok(()),
+            (Host::Address(_), _) => Err(Refusal::NotListed(target.clone())),
         }
-        let is_index = |name| self.index.iter().any(|entry| entry.covers_name(name, port));
-        let cause = match (&target.host, Reach::of(address)) {
-            (Host::Name(_), Reach::Public) => return Ok(()),
-            (Host::Name(name), Reach::Private | Reach::Loopback) if is_index(name) => return Ok(()),
-            (Host::Name(_), _) => Cause::ResolvesInward(address),
-            (Host::Address(_), Reach::Public) if self.mode == Mode::Open => return Ok(()),
-            (Host::Address(_), _) => Cause::NotListed,
-        };
-        Err(Refusal { target: target.clone(), cause })
     }
 
-    fn entries(&self) -> impl Iterator<Item = &Allowed> {
-        self.allowed.iter().chain(&self.index)
+    pub(super) fn check_mirror(&self) -> Result<(), Refusal> {
+        if self.mode == Mode::None { Err(Refusal::NoIndex) } else { Ok(()) }
+    }
+
+    /// Judges an address that the mirror is to fetch from. `index` holds those of the index's own
+    /// host, which the operator chose, and which may therefore be private.
+    pub(super) fn check_download(
+        &self,
+        target: &Target,
+        address: IpAddr,
+        own: &[IpAddr],
+        index: &[IpAddr],
+    ) -> Result<(), Refusal> {
+        match Reach::of(address, own) {
+            Reach::Public => Ok(()),
+            Reach::Own | Reach::Private | Reach::Loopback if index.contains(&address) => Ok(()),
+            _ if self.lists(address, target.port) => Ok(()),
+            reach => Err(Refusal::NotPublic(target.clone(), address, reach)),
+        }
+    }
+
+    fn lists(&self, address: IpAddr, port: u16) -> bool {
+        self.allowed.iter().any(|entry| entry.covers_address(address.to_canonical(), port))
     }
 }
 
-/// A refused connection. It prints as one line, which names the flag that would allow it.
+/// It prints as one line, which names the flag that would allow what was refused.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Refusal {
-    target: Target,
-    cause: Cause,
+pub(super) enum Refusal {
+    NoNetwork(Target),
+    NotListed(Target),
+    NotPublic(Target, IpAddr, Reach),
+    NoIndex,
+    /// The host has the index's password, and was not told to use it for cells.
+    NeedsCredentials(Target),
+    Unauthorized(Target),
 }
 
 impl fmt::Display for Refusal {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let target = &self.target;
-        write!(formatter, "Network refused: {target} ")?;
-        let entry = match self.cause {
-            Cause::NoNetwork => {
-                return write!(
-                    formatter,
-                    "is out of reach under --network none. \
-                     To allow it, start takeback with --allowed-domain {target} instead."
-                );
+        const TO_ALLOW: &str = "To allow it, start takeback with";
+        let text = match self {
+            Self::NoNetwork(target) => format!(
+                "{target} is out of reach under --network none. \
+                 {TO_ALLOW} --allowed-domain {target} instead."
+            ),
+            Self::NotListed(target) => {
+                // The sandbox has a loopback of its own, which needs no entry.
+                let place = match target.host {
+                    Host::Address(address) if address.is_loopback() => " on the host",
+                    _ => "",
+                };
+                format!(
+                    "{target}{place} is not on the allow-list. {TO_ALLOW} --allowed-domain {target}"
+                )
             }
-            Cause::NotListed => {
-                // The sandbox has a loopback of its own, which needs no leave.
-                if matches!(target.host, Host::Address(address) if address.is_loopback()) {
-                    write!(formatter, "on the host ")?;
-                }
-                write!(formatter, "is not on the allow-list.")?;
-                target.clone()
-            }
-            Cause::ResolvesInward(address) => {
-                let reach = Reach::of(address).word();
-                write!(formatter, "resolves to the {reach} address {address}.")?;
-                Target { host: address.into(), port: target.port }
-            }
+            Self::NotPublic(target, address, reach) => format!(
+                "{target} resolves to the {} address {address}. {TO_ALLOW} --allowed-domain {}",
+                reach.word(),
+                Target { host: (*address).into(), port: target.port }
+            ),
+            Self::NoIndex => "the package index is out of reach under --network none. \
+                              To have a package, start takeback with --with PACKAGE"
+                .to_owned(),
+            Self::NeedsCredentials(target) => format!(
+                "the package index at {target} needs its password. {TO_ALLOW} --index-credentials"
+            ),
+            Self::Unauthorized(target) => format!(
+                "the package index at {target} denies access. \
+                 Check the user and password in its address, in pip's settings on the host."
+            ),
         };
-        write!(formatter, " To allow it, start takeback with --allowed-domain {entry}")
+        write!(formatter, "Network refused: {text}")
     }
 }
 
 impl std::error::Error for Refusal {}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Cause {
-    NoNetwork,
-    NotListed,
-    ResolvesInward(IpAddr),
-}

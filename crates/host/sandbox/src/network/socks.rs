@@ -6,24 +6,34 @@ use std::net::IpAddr;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, copy_bidirectional};
 use tokio::time::timeout;
 
-use super::REQUEST_TIMEOUT;
 use super::address::{Host, Target};
-use super::dial::{DialError, Dialer, Traffic};
+use super::dial::{DialError, Dialer, REQUEST_TIMEOUT, Traffic};
+use super::mirror::Mirror;
 
 pub(super) const VERSION: u8 = 5;
 
+/// What is left to do with the connection.
+#[derive(PartialEq, Eq)]
+pub(super) enum Next {
+    Close,
+    Mirror,
+}
+
 pub(super) async fn serve(
     mut client: impl AsyncRead + AsyncWrite + Unpin,
-    dialer: &Dialer,
-) -> io::Result<()> {
+    dialer: &Dialer<'_>,
+) -> io::Result<Next> {
     let target = match timeout(REQUEST_TIMEOUT, handshake(&mut client)).await?? {
+        Ok(target) if Mirror::is_at(&target) => {
+            return answer(&mut client, Reply::Succeeded).await.map(|()| Next::Mirror);
+        }
         Ok(target) => target,
-        Err(reply) => return answer(&mut client, reply).await,
+        Err(reply) => return answer(&mut client, reply).await.map(|()| Next::Close),
     };
     let reply = match dialer.dial(&target, Traffic::Tcp).await {
         Ok(mut server) => {
             answer(&mut client, Reply::Succeeded).await?;
-            return copy_bidirectional(&mut client, &mut server.stream).await.map(drop);
+            return copy_bidirectional(&mut client, &mut server.stream).await.map(|_| Next::Close);
         }
         Err(DialError::Refused(_)) => Reply::NotAllowed,
         Err(DialError::Failed(_, error)) => match error.kind() {
@@ -32,7 +42,7 @@ pub(super) async fn serve(
             _ => Reply::HostUnreachable,
         },
     };
-    answer(&mut client, reply).await
+    answer(&mut client, reply).await.map(|()| Next::Close)
 }
 
 const NO_AUTHENTICATION: u8 = 0;

@@ -1,7 +1,8 @@
 //! Address rules are checked as pure functions. Connections go only to listeners made here, and
 //! names under `localhost` and `invalid` never reach DNS.
 
-use std::sync::{Arc, Mutex};
+use std::net::IpAddr;
+use std::sync::Mutex;
 
 use hyper_util::client::proxy::matcher::Matcher;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -9,7 +10,8 @@ use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
 
 use super::address::{Host, Reach, Target};
-use super::{Allowed, Mode, Rules, serve};
+use super::{Allowed, Mirror, Mode, Network, Rules};
+use crate::PackageIndex;
 
 #[test]
 fn entries_cover_names_ranges_and_ports() {
@@ -20,7 +22,7 @@ fn entries_cover_names_ranges_and_ports() {
         "[fd12::1]:80",
         "bücher.example",
     ];
-    let rules = rules(Mode::List, &list, &[]);
+    let rules = rules(Mode::List, &list);
     for (host, port, allowed) in [
         ("example.com", 22, true),
         ("EXAMPLE.com.", 443, true),
@@ -37,7 +39,7 @@ fn entries_cover_names_ranges_and_ports() {
         ("[fd12::1]", 80, true),
         ("xn--bcher-kva.example", 80, true),
     ] {
-        assert_eq!(rules.check_target(&target(host, port)).is_ok(), allowed, "{host}:{port}");
+        assert_eq!(allows(&rules, host, port), allowed, "{host}:{port}");
     }
 }
 
@@ -68,24 +70,20 @@ fn every_spelling_of_an_inward_address_is_seen() {
     ] {
         for spelling in spellings.split(' ') {
             let Some(Host::Address(address)) = Host::parse(spelling) else { panic!("{spelling}") };
-            assert_eq!(Reach::of(address), reach, "{spelling}");
+            assert_eq!(Reach::of(address, &[]), reach, "{spelling}");
         }
     }
 }
 
 #[test]
-fn only_the_index_may_resolve_to_an_unlisted_private_address() {
+fn a_name_may_resolve_to_a_private_address_only_if_that_is_listed() {
     for mode in [Mode::List, Mode::Open] {
-        let rules = rules(mode, &["app.example", "10.0.0.9"], &["mirror.example:443"]);
-        let check =
-            |name, address: &str| rules.check_address(&target(name, 443), address.parse().unwrap());
-        assert!(check("app.example", "203.0.113.7").is_ok());
-        assert!(check("app.example", "10.0.0.9").is_ok());
-        assert!(check("mirror.example", "10.0.0.8").is_ok());
-        assert!(check("mirror.example", "203.0.113.7").is_ok());
-        assert!(check("mirror.example", "169.254.1.1").is_err());
+        let rules = rules(mode, &["app.example", "10.0.0.9"]);
+        let check = |address| rules.check_address(&target("app.example", 443), ip(address), &[]);
+        assert!(check("203.0.113.7").is_ok());
+        assert!(check("10.0.0.9").is_ok());
         assert_eq!(
-            check("app.example", "10.0.0.8").unwrap_err().to_string(),
+            check("10.0.0.8").unwrap_err().to_string(),
             "Network refused: app.example:443 resolves to the private address 10.0.0.8. \
              To allow it, start takeback with --allowed-domain 10.0.0.8:443"
         );
@@ -93,21 +91,55 @@ fn only_the_index_may_resolve_to_an_unlisted_private_address() {
 }
 
 #[test]
+fn the_hosts_own_public_address_is_refused_unless_it_is_listed() {
+    let own = [ip("203.0.113.7"), ip("2001:db8::7")];
+    for mode in [Mode::List, Mode::Open] {
+        let rules = rules(mode, &["app.example", "203.0.113.7:8080"]);
+        let check =
+            |host, port, address| rules.check_address(&target(host, port), ip(address), &own);
+        for address in ["203.0.113.7", "::ffff:203.0.113.7", "2001:db8::7"] {
+            assert!(check(address, 22, address).is_err(), "{address}");
+            let refusal = check("app.example", 22, address).unwrap_err().to_string();
+            assert!(refusal.contains("resolves to the host's own address"), "{refusal}");
+        }
+        assert!(check("app.example", 8080, "203.0.113.7").is_ok());
+        assert!(check("app.example", 22, "203.0.113.8").is_ok());
+    }
+}
+
+#[test]
+fn the_mirror_fetches_from_public_and_listed_addresses_and_from_the_indexs_own() {
+    let rules = rules(Mode::List, &["10.0.0.9:443"]);
+    let (own, index) = ([ip("203.0.113.7")], [ip("10.0.0.8"), ip("169.254.1.1")]);
+    for (address, is_allowed) in [
+        ("203.0.113.8", true),
+        ("10.0.0.8", true),
+        ("10.0.0.9", true),
+        ("10.0.0.10", false),
+        ("127.0.0.1", false),
+        ("203.0.113.7", false),
+        ("169.254.1.1", false),
+    ] {
+        let verdict =
+            rules.check_download(&target("files.example", 443), ip(address), &own, &index);
+        assert_eq!(verdict.is_ok(), is_allowed, "{address}");
+    }
+}
+
+#[test]
 fn none_and_open_replace_the_list() {
-    let none = rules(Mode::None, &["example.com"], &["mirror.example"]);
-    assert!(none.check_target(&target("example.com", 443)).is_err());
-    assert!(none.check_target(&target("mirror.example", 443)).is_err());
-    let open = rules(Mode::Open, &[], &[]);
-    assert!(open.check_target(&target("example.com", 443)).is_ok());
-    assert!(open.check_target(&target("203.0.113.7", 443)).is_ok());
-    assert!(open.check_target(&target("192.168.0.1", 443)).is_err());
+    assert!(!allows(&rules(Mode::None, &["example.com"]), "example.com", 443));
+    let open = rules(Mode::Open, &[]);
+    assert!(allows(&open, "example.com", 443));
+    assert!(allows(&open, "203.0.113.7", 443));
+    assert!(!allows(&open, "192.168.0.1", 443));
 }
 
 #[tokio::test]
 async fn connect_carries_bytes_sent_ahead_of_the_reply() {
     let (port, server) = listen("pong").await;
     let request = format!("CONNECT 127.0.0.1:{port} HTTP/1.1\r\n\r\nping\r\n\r\n");
-    let (reply, _) = exchange(rules(Mode::List, &["127.0.0.1"], &[]), request).await;
+    let (reply, _) = exchange(rules(Mode::List, &["127.0.0.1"]), request).await;
     assert_eq!(reply, b"HTTP/1.1 200 OK\r\n\r\npong");
     assert_eq!(server.await.unwrap(), "ping\r\n\r\n");
 }
@@ -119,7 +151,7 @@ async fn each_plain_request_on_a_connection_is_judged() {
         "GET http://127.0.0.1:{port}/a?b HTTP/1.1\r\nHost: other.invalid\r\nProxy-Connection: x\r\n\r\n\
          GET http://other.invalid/ HTTP/1.1\r\n\r\n"
     );
-    let (reply, refusals) = exchange(rules(Mode::List, &["127.0.0.1"], &[]), requests).await;
+    let (reply, refusals) = exchange(rules(Mode::List, &["127.0.0.1"]), requests).await;
     assert_eq!(
         server.await.unwrap(),
         format!("GET /a?b HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\n\r\n")
@@ -136,11 +168,10 @@ async fn socks_reaches_a_name_only_if_its_inward_address_is_listed() {
     let request =
         [b"\x05\x01\x00\x05\x01\x00\x03\x0cdb.localhost", &port.to_be_bytes()[..], b"\r\n\r\n"]
             .concat();
-    let (reply, refusals) = exchange(rules(Mode::List, &["db.localhost"], &[]), &request).await;
+    let (reply, refusals) = exchange(rules(Mode::List, &["db.localhost"]), &request).await;
     assert_eq!(reply, b"\x05\x00\x05\x02\x00\x01\0\0\0\0\0\0");
     assert!(refusals[0].ends_with(&format!("--allowed-domain 127.0.0.1:{port}")));
-    let (reply, _) =
-        exchange(rules(Mode::List, &["db.localhost", "127.0.0.1"], &[]), request).await;
+    let (reply, _) = exchange(rules(Mode::List, &["db.localhost", "127.0.0.1"]), request).await;
     assert_eq!(reply, b"\x05\x00\x05\x00\x00\x01\0\0\0\0\0\0pong");
 }
 
@@ -151,7 +182,7 @@ async fn the_hosts_own_proxy_is_used_with_its_credentials() {
         ("GET http://APP.invalid:80/x", "GET http://app.invalid/x HTTP/1.1\r\n"),
     ] {
         let (port, proxy) = listen("HTTP/1.1 200 OK\r\n\r\nhello").await;
-        let mut rules = rules(Mode::List, &["app.invalid"], &[]);
+        let mut rules = rules(Mode::List, &["app.invalid"]);
         rules.upstream = Matcher::builder().all(format!("http://me:pw@127.0.0.1:{port}")).build();
         let (reply, _) = exchange(rules, format!("{request} HTTP/1.1\r\n\r\n")).await;
         assert!(String::from_utf8_lossy(&reply).contains("hello"));
@@ -163,7 +194,7 @@ async fn the_hosts_own_proxy_is_used_with_its_credentials() {
 #[tokio::test]
 async fn no_proxy_bypasses_the_hosts_own_proxy() {
     let (port, proxy) = listen("HTTP/1.1 200 OK\r\n\r\n").await;
-    let mut rules = rules(Mode::List, &["app.invalid"], &[]);
+    let mut rules = rules(Mode::List, &["app.invalid"]);
     rules.upstream = Matcher::builder().all(format!("127.0.0.1:{port}")).no(".invalid").build();
     let (reply, _) = exchange(rules, "CONNECT app.invalid:443 HTTP/1.1\r\n\r\n").await;
     assert!(reply.starts_with(b"HTTP/1.1 502 Cannot reach app.invalid:443: no such host"));
@@ -191,7 +222,7 @@ async fn mangled_requests_end_without_a_panic_or_a_tunnel() {
                 _ => drop(request.remove(place)),
             }
         }
-        let (reply, refusals) = exchange(rules(Mode::None, &[], &[]), &request).await;
+        let (reply, refusals) = exchange(rules(Mode::None, &[]), &request).await;
         assert!(reply.get(9) != Some(&b'2') && !reply.starts_with(b"\x05\0\x05\0"), "{request:?}");
         assert!(refusals.iter().all(|line| !line.contains(char::is_control)), "{request:?}");
         refused += refusals.len();
@@ -199,9 +230,22 @@ async fn mangled_requests_end_without_a_panic_or_a_tunnel() {
     assert!(refused > 100, "only {refused} requests got as far as the rules");
 }
 
-fn rules(mode: Mode, allowed: &[&str], index: &[&str]) -> Rules {
-    let parse = |entries: &[&str]| entries.iter().map(|entry| entry.parse().unwrap()).collect();
-    let mut rules = Rules::new(mode, parse(allowed), parse(index));
+fn ip(text: &str) -> IpAddr {
+    text.parse().unwrap()
+}
+
+/// As far as can be told without a lookup.
+fn allows(rules: &Rules, host: &str, port: u16) -> bool {
+    let target = target(host, port);
+    rules.check_target(&target).is_ok()
+        && match target.host {
+            Host::Address(address) => rules.check_address(&target, address, &[]).is_ok(),
+            Host::Name(_) => true,
+        }
+}
+
+fn rules(mode: Mode, allowed: &[&str]) -> Rules {
+    let mut rules = Rules::new(mode, allowed.iter().map(|entry| entry.parse().unwrap()).collect());
     rules.upstream = Matcher::builder().build();
     rules
 }
@@ -231,11 +275,10 @@ async fn exchange(rules: Rules, request: impl AsRef<[u8]>) -> (Vec<u8>, Vec<Stri
     let (mut client, proxy) = tokio::io::duplex(1 << 16);
     client.write_all(request.as_ref()).await.unwrap();
     client.shutdown().await.unwrap();
-    let refusals = Arc::new(Mutex::new(Vec::new()));
-    let noted = refusals.clone();
-    let note = move |refusal: super::Refusal| noted.lock().unwrap().push(refusal.to_string());
-    tokio::spawn(serve(proxy, Arc::new(rules), note)).await.unwrap();
+    let refusals = Mutex::new(Vec::new());
+    let network = Network { rules, mirror: Mirror::new(&PackageIndex::default(), false).0 };
+    network.serve(proxy, |line| refusals.lock().unwrap().push(line)).await;
     let mut reply = Vec::new();
     client.read_to_end(&mut reply).await.unwrap();
-    (reply, refusals.lock().unwrap().clone())
+    (reply, refusals.into_inner().unwrap())
 }

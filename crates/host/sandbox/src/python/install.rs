@@ -62,16 +62,8 @@ fn uv(program: &Path, python: &Path, index: &PackageIndex) -> Command {
     let mut command = Command::new(program);
     command.args(["pip", "install", "--compile-bytecode", "--color=never", "--python"]).arg(python);
     // uv reads none of pip's settings. Variables keep passwords out of the process list.
-    let mut set_default = |name: &str, option: &str, separator: &str| {
-        let value = index.values(option).collect::<Vec<_>>().join(separator);
-        if !value.is_empty() && std::env::var_os(name).is_none() {
-            command.env(name, value);
-        }
-    };
-    set_default("UV_INDEX_URL", "index-url", " ");
-    set_default("UV_EXTRA_INDEX_URL", "extra-index-url", " ");
-    set_default("UV_FIND_LINKS", "find-links", ",");
-    set_default("UV_INSECURE_HOST", "trusted-host", " ");
+    let is_unset = |name: &String| name.starts_with("UV_") && std::env::var_os(name).is_none();
+    command.envs(index.variables().into_iter().filter(|(name, _)| is_unset(name)));
     if index.is_off() {
         command.arg("--no-index");
     }
@@ -85,7 +77,7 @@ fn pip(python: &Path, index: &PackageIndex) -> Command {
     let mut command = Command::new(python);
     command.args(["-I", "-B", "-u", "-c", RUN_PIP, "install", "--compile", "--no-input"]);
     command.args(["--no-user", "--progress-bar=off", "--no-warn-script-location"]);
-    command.envs(index.variables(true)).env("PIP_DISABLE_PIP_VERSION_CHECK", "1");
+    command.envs(index.variables()).env("PIP_DISABLE_PIP_VERSION_CHECK", "1");
     command.env("PIP_ROOT_USER_ACTION", "ignore");
     for elsewhere in ["PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_PYTHON"] {
         command.env_remove(elsewhere);
