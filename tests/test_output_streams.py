@@ -109,6 +109,9 @@ def test_an_error_that_is_only_shown_fails_no_cell(agent):
 def test_a_command_that_fails_is_no_error_and_gets_a_note(agent):
     reply = agent.ok("execute_ipython_cell", code="!exit 3")
     assert (reply.text, reply.notes) == ("", "Note: `exit 3` ended with exit status 3.")
-    reply = agent.ok("execute_ipython_cell", code="!true\n!exec python -c 'import os; os.kill(os.getpid(), 9)'\n_exit_code")
+    reply = agent.ok(
+        "execute_ipython_cell",
+        code="!true\n!exec python -c 'import os; os.kill(os.getpid(), 9)'\n_exit_code",
+    )
     assert reply.text == "-9" and reply.notes.endswith("was ended by SIGKILL.")
     assert agent.ok("execute_ipython_cell", code="!true").notes == ""

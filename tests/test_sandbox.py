@@ -5,7 +5,8 @@ import platform
 import re
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import backends
 import psutil
@@ -46,19 +47,34 @@ print(shutil.disk_usage("/dev/shm").total >> 20, os.access("/proc/sys/kernel/hos
     assert (workspace / "made").exists()
 
 
-def test_the_kernel_itself_stops_a_flood_of_threads(walled):
-    if ((6, 14) if os.getuid() == 0 else (5, 14)) > KERNEL:
-        pytest.skip("this kernel has no such limit")
-    text = walled("--max-processes", "64").fail("""
-import threading
-stop = threading.Event()
-try:
-    for _ in range(1000):
-        threading.Thread(target=stop.wait).start()
-finally:
-    stop.set()
-""")
-    assert "can't start new thread" in text or "Too many processes" in text
+def test_the_kernel_stops_a_flood_of_threads_and_the_supervisor_then_ends_it(
+    walled, workspace, request
+):
+    in_docker = request.node.callspec.id == "docker"
+    agent = walled("--max-processes", "64")
+    flood = agent.start(
+        "execute_ipython_cell",
+        code="""
+import contextlib, os, threading, time
+open("ready", "w").close()
+while not os.path.exists("go"): time.sleep(0.01)
+with contextlib.suppress(RuntimeError):
+    for _ in range(400): threading.Thread(target=threading.Event().wait).start()
+os.mkdir(f"count-{threading.active_count()}")
+threading.Event().wait()
+""",
+    )
+    eventually((workspace / "ready").exists, seconds=120)
+    with _paused_supervisor(agent, in_docker):
+        (workspace / "go").touch()
+        [count] = eventually(lambda: list(workspace.glob("count-*")))
+    started = int(count.name.removeprefix("count-"))
+    if in_docker or ((6, 14) if os.getuid() == 0 else (5, 14)) <= KERNEL:
+        assert 64 < started < 128
+    else:
+        assert started == 401
+    text = flood.result().text
+    assert "Too many processes" in text and "State restored" in text
 
 
 def test_the_data_folder_is_hidden_when_it_lies_in_the_workspace(walled, workspace, request):
@@ -169,8 +185,34 @@ def test_the_doctor_fails_when_a_part_does():
     assert done.stdout.startswith("FAIL start") and "/no/python" in done.stdout
 
 
+@contextmanager
+def _paused_supervisor(agent, in_docker):
+    if in_docker:
+        name = _container_name(agent)
+        process = psutil.Process(int(docker("inspect", "--format", "{{.State.Pid}}", name)))
+        pause, resume = (partial(docker, "kill", f"--signal={it}", name) for it in ("STOP", "CONT"))
+    else:
+        [process] = filter(_is_supervisor, agent.processes())
+        pause, resume = process.suspend, process.resume
+    pause()
+    try:
+        eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+        yield
+    finally:
+        resume()
+
+
+def _is_supervisor(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.cmdline()[1:] == ["supervisor"]
+
+
 def _container(agent):
     agent.run("pass")
+    return _container_name(agent)
+
+
+def _container_name(agent):
     for client in psutil.Process(agent.pid).children():
         with suppress(psutil.NoSuchProcess, ValueError):
             command = client.cmdline()

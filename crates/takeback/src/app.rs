@@ -95,6 +95,7 @@ impl App {
             limits: Limits {
                 memory_bytes,
                 processes: options.max_processes,
+                disk_reserve_bytes: options.disk_reserve,
                 output_characters: options.max_output as usize,
                 undo_steps: options.undo_steps as usize,
                 file_history_bytes: options.file_history.unwrap_or(2 << 30),

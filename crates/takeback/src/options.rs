@@ -61,7 +61,10 @@ pub(crate) struct Options {
     /// The memory of each sandbox, snapshots included, such as 512M or 4G. Default: half of the machine's, or 2G on Kubernetes.
     #[arg(long, value_name = "SIZE", help_heading = "Sandbox", value_parser = memory_size)]
     pub memory: Option<u64>,
-    /// The most processes in each sandbox.
+    /// End a cell that keeps writing once a disk has less than this free. 0 turns that off. Default: 512M, or a third of the free space if that is less.
+    #[arg(long, value_name = "SIZE", help_heading = "Sandbox", value_parser = size)]
+    pub disk_reserve: Option<u64>,
+    /// The most processes and threads in each sandbox.
     #[arg(long, value_name = "COUNT", default_value_t = 1024, help_heading = "Sandbox", value_parser = clap::value_parser!(u32).range(64..=1_000_000))]
     pub max_processes: u32,
     /// The most sandboxes that one caller may have. Branches do not count.

@@ -86,6 +86,8 @@ pub struct Settings {
 pub struct Limits {
     pub memory_bytes: u64,
     pub processes: u32,
+    /// The free space that cells must leave on each disk. None lets the guest choose.
+    pub disk_reserve_bytes: Option<u64>,
     pub output_characters: usize,
     pub undo_steps: usize,
     pub file_history_bytes: u64,

@@ -43,7 +43,7 @@ impl Context {
         let freezer = Rc::new(Freezer::new(processes.clone()));
         Ok(Rc::new(Self {
             files,
-            watchdog: Watchdog::start(settings.limits, processes.clone(), freezer.clone()),
+            watchdog: Watchdog::start(&settings, processes.clone(), freezer.clone()),
             settings,
             workspace: Rc::new(workspace),
             processes,

@@ -2,10 +2,11 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet, VecDeque};
+use std::io;
 use std::rc::Rc;
 use std::time::Instant;
-use std::{fs, io};
 
+use procfs::process::Stat;
 use rustix::process::{Pid, Signal, WaitOptions, WaitStatus};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
@@ -28,6 +29,10 @@ pub(super) struct Tracked {
     status: watch::Sender<Option<WaitStatus>>,
     /// Set if the watchdog ended it.
     pub verdict: Cell<Option<Limit>>,
+    /// The names of those that the watchdog ended with it.
+    pub ended_subprocesses: Cell<Vec<String>>,
+    /// The ids of the System V segments that there were when its latest cell began.
+    pub earlier_segments: Cell<Option<Vec<u64>>>,
     /// The threads that were found to hang it or to fill its memory.
     pub suspects: Cell<Option<Vec<i32>>>,
     faults: Cell<Faults>,
@@ -43,8 +48,24 @@ pub(super) struct Process {
     pub session: i32,
     /// In clock ticks since boot.
     pub started: u64,
-    pub resident_pages: u64,
+    /// Its threads, and its children that have ended but not been waited for.
+    pub tasks: u64,
+    /// Whether its parent is the supervisor.
+    pub is_top_level: bool,
+    /// Whether it still runs in its parent's memory, as after `vfork`.
+    pub borrows_memory: bool,
+    pub counters: Counters,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Counters {
+    /// The bytes of its resident memory that no file backs.
+    pub anonymous: u64,
     pub faults: u64,
+    /// The bytes that it has written, to files, pipes or sockets.
+    pub written: u64,
+    /// The bytes that it has sent on their way to a disk.
+    pub stored: u64,
 }
 
 impl Processes {
@@ -64,8 +85,16 @@ impl Processes {
         let unclaimed = self.unclaimed.borrow();
         let ended = unclaimed.iter().find(|(other, _, at)| *other == pid && *at >= born_after);
         let status = watch::Sender::new(ended.map(|(_, status, _)| *status));
-        let (verdict, suspects, faults) = Default::default();
-        let tracked = Rc::new(Tracked { pid, status, verdict, suspects, faults });
+        let (verdict, ended_subprocesses, earlier_segments, suspects, faults) = Default::default();
+        let tracked = Rc::new(Tracked {
+            pid,
+            status,
+            verdict,
+            ended_subprocesses,
+            earlier_segments,
+            suspects,
+            faults,
+        });
         if ended.is_none() {
             self.kernels.borrow_mut().insert(pid, tracked.clone());
         }
@@ -91,16 +120,34 @@ impl Processes {
     pub(super) fn running(&self) -> Vec<Process> {
         let (kernels, frozen) = (self.kernels.borrow(), self.frozen.borrow());
         let ours = children(rustix::process::getpid().as_raw_pid());
-        let mut pending: Vec<_> = ours.into_iter().map(|pid| (pid, None)).collect();
-        let mut found = Vec::new();
-        while let Some((pid, above)) = pending.pop() {
-            let Some(mut process) = (!frozen.contains(&pid)).then(|| read(pid)).flatten() else {
+        let mut pending: Vec<(i32, Option<usize>)> =
+            ours.into_iter().map(|pid| (pid, None)).collect();
+        let (mut found, mut sizes) = (Vec::<Process>::new(), Vec::new());
+        while let Some((pid, parent)) = pending.pop() {
+            let Some((stat, counters)) = (!frozen.contains(&pid)).then(|| read(pid)).flatten()
+            else {
                 continue;
             };
-            process.kernel =
-                above.or([pid, process.session].into_iter().find(|id| kernels.contains_key(id)));
-            pending.extend(children(pid).into_iter().map(|child| (child, process.kernel)));
-            found.push(process);
+            if stat.state == 'Z' && stat.num_threads <= 1 {
+                parent.inspect(|parent| found[*parent].tasks += 1);
+                continue;
+            }
+            let leader = [pid, stat.session].into_iter().find(|id| kernels.contains_key(id));
+            pending.extend(children(pid).into_iter().map(|child| (child, Some(found.len()))));
+            found.push(Process {
+                pid,
+                kernel: parent.and_then(|parent| found[parent].kernel).or(leader),
+                session: stat.session,
+                started: stat.starttime,
+                tasks: stat.num_threads as u64,
+                is_top_level: parent.is_none(),
+                // A real fork starts without its parent's pages of files.
+                borrows_memory: parent
+                    .is_some_and(|parent| sizes[parent] == (stat.vsize, stat.rss)),
+                counters,
+                name: stat.comm,
+            });
+            sizes.push((stat.vsize, stat.rss));
         }
         found
     }
@@ -115,7 +162,8 @@ impl Processes {
             },
             || kernel.signal(Signal::KILL),
         );
-        ended.into_iter().map(|process| process.name).collect()
+        let names = ended.into_iter().map(|process| process.name);
+        kernel.ended_subprocesses.take().into_iter().chain(names).collect()
     }
 
     pub(super) fn end_all(&self) {
@@ -182,10 +230,37 @@ impl Tracked {
         self.suspects.set(Some(grower.into_iter().collect()));
     }
 
+    pub(super) fn threads(&self) -> u64 {
+        stat(self.pid).map_or(0, |stat| stat.num_threads as u64)
+    }
+
     /// Does nothing once the process is reaped, when its pid may be another's.
     pub(super) fn signal(&self, signal: Signal) {
         if self.status().is_none() {
             kill(self.pid, signal);
+        }
+    }
+}
+
+impl Process {
+    /// A snapshot or a clone looks like this until the supervisor has been told its pid.
+    pub(super) fn may_be_clone(&self) -> bool {
+        self.is_top_level && self.kernel != Some(self.pid) && self.name.starts_with("takeback-")
+    }
+
+    /// True until it has been waited for.
+    pub(super) fn exists(&self) -> bool {
+        stat(self.pid).is_some_and(|stat| stat.starttime == self.started)
+    }
+}
+
+impl Counters {
+    pub(super) fn since(self, earlier: Self) -> Self {
+        Self {
+            anonymous: self.anonymous.saturating_sub(earlier.anonymous),
+            faults: self.faults.saturating_sub(earlier.faults),
+            written: self.written.saturating_sub(earlier.written),
+            stored: self.stored.saturating_sub(earlier.stored),
         }
     }
 }
@@ -204,30 +279,20 @@ pub(super) fn ticks_since_boot() -> u64 {
 }
 
 pub(super) fn children(pid: i32) -> Vec<i32> {
-    let tasks = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let lists: String =
-        tasks.filter_map(|task| fs::read_to_string(task.path().join("children")).ok()).collect();
-    lists.split_whitespace().filter_map(|pid| pid.parse().ok()).collect()
+    let tasks = procfs::process::Process::new(pid).and_then(|process| process.tasks());
+    let lists = tasks.into_iter().flatten().flatten().flat_map(|task| task.children());
+    lists.flatten().map(|child| child as i32).collect()
 }
 
-/// None for a process that has ended.
-fn read(pid: i32) -> Option<Process> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let stat = String::from_utf8_lossy(&stat);
-    let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
-    let fields: Vec<&str> = rest.split(' ').collect();
-    // Numbered as in proc(5), where the state is the third.
-    let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
-    if fields.first() == Some(&"Z") && field(20)? <= 1 {
-        return None;
-    }
-    Some(Process {
-        pid,
-        name: name.to_owned(),
-        kernel: None,
-        session: field(6)? as i32,
-        started: field(22)?,
-        resident_pages: field(24)?,
-        faults: field(10)?,
-    })
+fn stat(pid: i32) -> Option<Stat> {
+    procfs::process::Process::new(pid).ok()?.stat().ok()
+}
+
+fn read(pid: i32) -> Option<(Stat, Counters)> {
+    let process = procfs::process::Process::new(pid).ok()?;
+    let (stat, pages) = (process.stat().ok()?, process.statm().ok()?);
+    let anonymous = pages.resident.saturating_sub(pages.shared) * procfs::page_size();
+    let (written, stored) = process.io().map_or((0, 0), |io| (io.wchar, io.write_bytes));
+    let counters = Counters { anonymous, faults: stat.minflt, written, stored };
+    Some((stat, counters))
 }

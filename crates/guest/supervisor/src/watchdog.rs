@@ -1,183 +1,268 @@
-//! Keeps a sandbox within its memory and process limits, with no need of a control group.
+//! Keeps a sandbox within its limits of memory, processes and disk, with no control group.
 //!
 //! An exact measure of shared memory is slow. So the watchdog keeps an upper bound, raised by each
 //! page fault since the last measure, and measures again only when that bound passes the limit.
+//! It ends only what has grown, so a restored state is never ended for being what it was.
+
+mod disks;
+mod sampler;
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
 use rustix::process::Signal;
-use tokio::sync::Notify;
+use takeback_wire::{Limit, Settings};
+use tokio::sync::{Mutex, Notify};
 use tokio::time::{Instant, sleep};
 
-use super::frozen::Freezer;
-use super::memory::{self, Holder, Remedy, Role};
-use super::processes::{Process, Processes};
-use takeback_wire::{Limit, Limits};
+use self::sampler::{Owner, Sampler};
+use crate::frozen::{Freezer, Frozen};
+use crate::memory::{self, Holder, Remedy, Role, Segments};
+use crate::processes::{Process, Processes, Tracked, kill};
 
 /// Faster than a few threads can fill memory.
 const BYTES_PER_SECOND: f64 = 8e9;
 const IDLE_PAUSE: Duration = Duration::from_millis(500);
+/// A shorter cell cannot have taken much, and is spared the check at its end.
+const SHORT_CELL: Duration = Duration::from_millis(3);
+const REPORT_DEADLINE: Duration = Duration::from_secs(1);
+const EXIT_DEADLINE: Duration = Duration::from_secs(10);
+/// A smaller process hides little memory by forking.
+const LARGE_BYTES: u64 = 16 << 20;
 
-pub(super) struct Watchdog {
-    limits: Limits,
+pub(crate) struct Watchdog {
+    memory_limit: u64,
     processes: Rc<Processes>,
     freezer: Rc<Freezer>,
-    bound: Cell<u64>,
-    /// Each process's resident pages and faults at the last look.
-    seen: RefCell<HashMap<i32, (u64, u64)>>,
+    segments: Segments,
+    sampler: RefCell<Sampler>,
+    /// Held from a measure until it has been acted on.
+    judging: Mutex<()>,
+    /// Held until what is being ended has gone.
+    ending: Mutex<()>,
     alert: Notify,
-    is_dozing: Cell<bool>,
-    cells_running: Cell<u32>,
+    is_sleeping: Cell<bool>,
+    watches: Cell<u32>,
 }
 
 /// The watchdog looks often while one of these lives.
-pub(super) struct Vigil<'a>(&'a Watchdog);
+pub(crate) struct Watch<'a> {
+    watchdog: &'a Watchdog,
+    kernel: Option<Rc<Tracked>>,
+    began: Instant,
+}
 
 impl Watchdog {
-    pub(super) fn start(
-        limits: Limits,
+    pub(crate) fn start(
+        settings: &Settings,
         processes: Rc<Processes>,
         freezer: Rc<Freezer>,
     ) -> Rc<Self> {
         let watchdog = Rc::new(Self {
-            limits,
+            memory_limit: settings.limits.memory_bytes,
             processes,
             freezer,
-            bound: Cell::new(0),
-            seen: RefCell::default(),
+            segments: Segments::open(),
+            sampler: Sampler::new(settings).into(),
+            judging: Mutex::new(()),
+            ending: Mutex::new(()),
             alert: Notify::new(),
-            is_dozing: Cell::new(false),
-            cells_running: Cell::new(0),
+            is_sleeping: Cell::new(false),
+            watches: Cell::new(0),
         });
-        tokio::task::spawn_local(watchdog.clone().watch());
+        tokio::task::spawn_local(watchdog.clone().run());
         watchdog
     }
 
-    pub(super) fn vigil(&self) -> Vigil<'_> {
-        self.cells_running.set(self.cells_running.get() + 1);
-        if self.is_dozing.get() {
+    /// Comes before the kernel with this pid is given a command.
+    pub(crate) fn watch(&self, pid: i32) -> Watch<'_> {
+        self.watches.update(|count| count + 1);
+        if self.is_sleeping.get() {
             self.alert.notify_one();
         }
-        Vigil(self)
+        let kernel = self.processes.kernel(pid);
+        if let Some(kernel) = &kernel {
+            self.sampler.borrow_mut().tasks.entry(Some(pid)).or_insert_with(|| kernel.threads());
+            kernel.earlier_segments.set(Some(self.segments.ids()));
+        }
+        Watch { watchdog: self, kernel, began: Instant::now() }
+    }
+
+    /// A new clone needs the pids and the memory of what is being ended.
+    pub(crate) async fn wait_for_room(&self) {
+        drop(self.ending.lock().await);
     }
 
     /// No less than the memory in use.
-    pub(super) fn bound(&self) -> u64 {
-        self.raise_bound(&self.processes.running());
-        self.bound.get()
+    pub(crate) fn bound(&self) -> u64 {
+        self.sample();
+        self.sampler.borrow().bound
     }
 
-    pub(super) async fn measure(&self) -> Vec<Holder> {
-        let running = self.processes.running();
-        self.raise_bound(&running);
-        let snapshots = self.freezer.all().into_iter().filter_map(|frozen| {
-            Some((
-                frozen.pid()?,
-                if frozen.is_automatic() { Role::Automatic } else { Role::Pinned },
-            ))
-        });
-        let all: Vec<_> =
-            snapshots.chain(running.iter().map(|process| (process.pid, Role::Running))).collect();
-        let holder = |(pid, role)| Holder { pid, role, usage: memory::measure(pid, role) };
-        let measured = tokio::task::spawn_blocking(move || all.into_iter().map(holder).collect());
-        let holders: Vec<Holder> = measured.await.unwrap_or_default();
-        self.bound.set(memory::total(&holders));
-        holders
+    pub(crate) async fn measure(&self) -> Vec<Holder> {
+        let _judging = self.judging.lock().await;
+        for _ in 0..2 {
+            if let (holders, true) = self.measure_once().await {
+                return holders;
+            }
+            sleep(Duration::from_millis(10)).await;
+        }
+        self.measure_once().await.0
     }
 
-    async fn watch(self: Rc<Self>) {
+    async fn run(self: Rc<Self>) {
         loop {
-            let running = self.processes.running();
-            let growth = self.raise_bound(&running);
-            if running.len() > self.limits.processes as usize {
-                self.end_most_numerous(&running);
-            } else if self.bound.get() > self.limits.memory_bytes && self.enforce_memory().await {
-                continue;
-            }
-            if self.cells_running.get() == 0 && growth == 0 {
-                self.is_dozing.set(true);
+            self.enforce().await;
+            if self.watches.get() == 0 && self.sampler.borrow().is_idle {
+                self.is_sleeping.set(true);
                 let _ = tokio::time::timeout(IDLE_PAUSE, self.alert.notified()).await;
-                self.is_dozing.set(false);
+                self.is_sleeping.set(false);
             }
-            let headroom = self.limits.memory_bytes.saturating_sub(self.bound.get());
-            sleep(Duration::from_secs_f64((headroom as f64 / BYTES_PER_SECOND).clamp(0.005, 0.1)))
-                .await;
+            let seconds = self.sampler.borrow().headroom() as f64 / BYTES_PER_SECOND;
+            sleep(Duration::from_secs_f64(seconds.clamp(0.005, 0.1))).await;
         }
     }
 
-    fn raise_bound(&self, running: &[Process]) -> u64 {
-        let now =
-            running.iter().map(|process| (process.pid, (process.resident_pages, process.faults)));
-        let before = self.seen.replace(now.collect());
-        let pages = |process: &Process| {
-            let (resident, faults) = before.get(&process.pid).copied().unwrap_or_default();
-            // A huge page is one fault, and a copy on write adds nothing resident.
-            process.resident_pages.saturating_sub(resident) + process.faults.saturating_sub(faults)
+    fn sample(&self) -> Option<(Owner, Limit)> {
+        self.sampler.borrow_mut().sample(&self.processes.running())
+    }
+
+    async fn enforce(&self) {
+        let _judging = self.judging.lock().await;
+        if let Some((owner, limit)) = self.sample() {
+            return self.end(owner, limit).await;
+        }
+        while self.sampler.borrow().bound > self.memory_limit {
+            let (holders, _) = self.measure_once().await;
+            let floor = self.sampler.borrow().floor;
+            match memory::remedy(&holders, self.memory_limit, floor) {
+                None => return,
+                Some(Remedy::Drop(pid)) => {
+                    let is_it = |it: &Rc<Frozen>| it.pid() == Some(pid) && it.is_automatic();
+                    self.freezer.all().into_iter().filter(is_it).for_each(|it| discard(&it));
+                }
+                Some(Remedy::End(pid)) => {
+                    let running = self.processes.running();
+                    let Some(culprit) = running.iter().find(|each| each.pid == pid) else { return };
+                    self.sampler.borrow_mut().floor = memory::total(&holders);
+                    self.processes.kernel(pid).inspect(|kernel| kernel.note_grower());
+                    self.end(culprit.kernel, Limit::Memory { bytes: self.memory_limit }).await;
+                    self.sampler.borrow_mut().growth.clear();
+                    self.measure_once().await;
+                    return;
+                }
+            }
+        }
+    }
+
+    /// Also says whether the result is exact. Processes are read one by one, so one that comes or
+    /// goes meanwhile takes a share of the others' pages, and the result is then too low.
+    async fn measure_once(&self) -> (Vec<Holder>, bool) {
+        let running = self.processes.running();
+        let (sharers, earlier) = (self.sharers(&running), self.sampler.borrow().checkpoint());
+        let snapshots = self.freezer.all().into_iter().filter_map(|frozen| {
+            let role = if frozen.is_automatic() { Role::Automatic } else { Role::Pinned };
+            Some(Holder::new(frozen.pid()?, role))
+        });
+        let mut all: Vec<_> = snapshots.collect();
+        let none_is_exiting = all.len() == self.processes.frozen_pids().len();
+        let with_memory = running.iter().filter(|each| !each.borrows_memory);
+        all.extend(with_memory.map(|each| Holder::new(each.pid, Role::Running)));
+        let (count, segment_bytes) = (all.len(), self.segments.bytes());
+        let measured = tokio::task::spawn_blocking(move || memory::measure(all, segment_bytes));
+        let mut holders = measured.await.unwrap_or_default();
+        let running = self.processes.running();
+        let is_exact =
+            none_is_exiting && holders.len() == count && sharers == self.sharers(&running);
+
+        let sampler = &mut *self.sampler.borrow_mut();
+        sampler.sample(&running);
+        for holder in &mut holders {
+            holder.growth = sampler.growth.get(&holder.pid).copied().unwrap_or_default();
+        }
+        let hidden = holders.iter().map(|holder| holder.usage.resident).max();
+        let mut unowned = Holder::new(0, Role::Pinned);
+        unowned.usage.add(segment_bytes);
+        holders.push(unowned);
+        sampler.correct(
+            earlier,
+            memory::total(&holders),
+            hidden.filter(|_| !is_exact).unwrap_or(0),
+        );
+        (holders, is_exact)
+    }
+
+    fn sharers(&self, running: &[Process]) -> BTreeSet<i32> {
+        let large = running.iter().filter(|each| each.counters.anonymous >= LARGE_BYTES);
+        large.map(|each| each.pid).chain(self.processes.frozen_pids()).collect()
+    }
+
+    async fn end(&self, owner: Owner, limit: Limit) {
+        tracing::debug!("Ending {owner:?}, which has passed the limit {limit:?}");
+        let _ending = self.ending.lock().await;
+        let kernel = owner.and_then(|pid| self.processes.kernel(pid));
+        if let Some(kernel) = &kernel {
+            kernel.verdict.set(Some(limit));
+            // From here on it starts no process, and no snapshot.
+            kernel.signal(Signal::STOP);
+        }
+        let is_member = |each: &Process| each.kernel == owner || Some(each.session) == owner;
+        let members = || self.processes.running().into_iter().filter(is_member);
+        // The snapshot of a cell that has been answered must get its moment to report.
+        let clones: Vec<_> = members().filter(Process::may_be_clone).map(|it| it.pid).collect();
+        let began = Instant::now();
+        let is_doomed = |each: &Process| {
+            is_member(each) && (clones != [each.pid] || began.elapsed() > REPORT_DEADLINE)
         };
-        let growth = running.iter().map(pages).sum::<u64>() * rustix::param::page_size() as u64;
-        self.bound.set(self.bound.get() + growth);
-        growth
-    }
-
-    /// Returns whether it freed anything.
-    async fn enforce_memory(&self) -> bool {
-        let holders = self.measure().await;
-        match memory::remedy(&holders, self.limits.memory_bytes) {
-            None => return false,
-            Some(Remedy::Drop(pid)) => {
-                let all = self.freezer.all().into_iter();
-                all.filter(|frozen| frozen.pid() == Some(pid) && frozen.is_automatic())
-                    .for_each(|frozen| frozen.release());
-                wait_until(|| !self.processes.is_frozen(pid)).await;
-            }
-            Some(Remedy::End(pid)) => {
-                let Some(culprit) =
-                    self.processes.running().into_iter().find(|process| process.pid == pid)
-                else {
-                    return true;
-                };
-                self.processes.kernel(pid).inspect(|kernel| kernel.note_grower());
-                self.end_owner(culprit.kernel, Limit::Memory { bytes: self.limits.memory_bytes });
-                wait_until(|| memory::measure(pid, Role::Running).resident == 0).await;
-            }
+        let ended = self.processes.end_where(is_doomed, || {});
+        if let Some(kernel) = &kernel {
+            let subprocesses = ended.iter().filter(|each| each.pid != kernel.pid);
+            kernel.ended_subprocesses.set(subprocesses.map(|each| each.name.clone()).collect());
         }
-        self.measure().await;
-        true
-    }
-
-    fn end_most_numerous(&self, running: &[Process]) {
-        let mut counts = HashMap::new();
-        running.iter().for_each(|process| *counts.entry(process.kernel).or_insert(0) += 1);
-        if let Some((kernel, _)) = counts.into_iter().max_by_key(|(_, count)| *count) {
-            self.end_owner(kernel, Limit::Processes { count: self.limits.processes });
+        while (ended.iter().any(Process::exists) || members().next().is_some())
+            && began.elapsed() < EXIT_DEADLINE
+        {
+            sleep(Duration::from_millis(2)).await;
+            self.processes.end_where(is_doomed, || {});
         }
-    }
-
-    fn end_owner(&self, kernel: Option<i32>, verdict: Limit) {
-        match kernel.and_then(|pid| self.processes.kernel(pid)) {
-            Some(kernel) => {
-                kernel.verdict.set(Some(verdict));
-                kernel.signal(Signal::STOP);
-                self.processes.end_family(&kernel, false);
-            }
-            None => drop(self.processes.end_where(|process| process.kernel.is_none(), || {})),
+        if let Some(earlier) = kernel.and_then(|kernel| kernel.earlier_segments.take()) {
+            self.segments.remove_new_orphans(&earlier);
         }
     }
 }
 
-impl Drop for Vigil<'_> {
+impl Watch<'_> {
+    /// Returns whether the kernel has been ended for passing a limit. A cell can do that between
+    /// two samples, and `after`, its snapshot, must not then become the state to go back to.
+    pub(crate) async fn finish(self, after: Option<&Rc<Frozen>>) -> bool {
+        let (Self { watchdog, .. }, Some(kernel)) = (&self, &self.kernel) else { return false };
+        if self.began.elapsed() >= SHORT_CELL {
+            let has_too_many = matches!(watchdog.sample(), Some((_, Limit::Processes { .. })));
+            watchdog.sampler.borrow_mut().disks.forget(kernel.pid);
+            if has_too_many || watchdog.sampler.borrow().may_have_passed_memory() {
+                let _pin = after.map(Frozen::pin);
+                if let Some(after) = after {
+                    let _ = after.ready().await;
+                }
+                watchdog.enforce().await;
+            }
+        }
+        let is_ended = kernel.verdict.get().is_some();
+        after.filter(|_| is_ended).inspect(|after| discard(after));
+        is_ended
+    }
+}
+
+impl Drop for Watch<'_> {
     fn drop(&mut self) {
-        self.0.cells_running.set(self.0.cells_running.get() - 1);
+        self.watchdog.watches.update(|count| count - 1);
     }
 }
 
-/// Memory that is being freed must not be counted against a second process.
-async fn wait_until(is_free: impl Fn() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(2);
-    while !is_free() && Instant::now() < deadline {
-        sleep(Duration::from_millis(2)).await;
-    }
+fn discard(frozen: &Frozen) {
+    // Left to itself, it would free its memory at a low priority.
+    frozen.pid().inspect(|pid| kill(*pid, Signal::KILL));
+    frozen.release();
 }

@@ -98,8 +98,6 @@ impl Branch {
 
     async fn run(&mut self, work: Work<'_>, job: &Rc<Job>) -> Result<(Outcome, Vec<u8>), Refusal> {
         use Failure::{Cancelled, Died, Raised, TimedOut};
-        let context = self.context.clone();
-        let _vigil = context.watchdog.vigil();
         let run = self.attempt(&work, job).await?;
         let before = self.present();
         let can_go_back = before.may_wake();
@@ -167,11 +165,14 @@ impl Branch {
         let route = Route { link: job.link.clone(), kernel: kernel.pid(), cell: Some(job.id) };
         context.uplink.set_route(job.branch, route);
         states.running.replace(Rc::downgrade(job));
+        let watch = context.watchdog.watch(kernel.pid());
         let ending =
             kernel.run_with_grace(&work.command, descriptor, work.timeout, grace, Some(job)).await;
         states.running.replace(Weak::new());
         context.uplink.end_cell(job.branch);
-        Ok((ending, after))
+        let is_done = matches!(ending, Ending::Done { .. });
+        let has_passed_a_limit = watch.finish(after.as_ref().filter(|_| is_done)).await;
+        Ok((if is_done && has_passed_a_limit { Ending::Died } else { ending }, after))
     }
 
     fn keep(&mut self, Run { done, after, .. }: &Run, kind: Kind) -> Effect {

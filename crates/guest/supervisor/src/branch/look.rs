@@ -130,10 +130,11 @@ async fn run_in_copy(
     let CopyCall { state, wake, command, peer, timeout } = call;
     let output = context.new_collector();
     let (frozen, _) = state.snapshot().await.map_err(Refusal::CopyNotStarted)?;
-    let (_pin, _vigil) = (frozen.pin(), context.watchdog.vigil());
+    let _pin = frozen.pin();
     let (purpose, mut blame) = (Purpose::new(wake, state.seed), Blame::default());
     let woken = Kernel::wake(context, frozen, purpose, &mut blame, output.clone());
     let (mut copy, _) = woken.await.map_err(Refusal::CopyNotStarted)?;
+    let _watch = context.watchdog.watch(copy.pid());
     let ending = copy.run(&command, peer, Some(timeout), job).await;
     let failure = copy.failure(&ending, None);
     drop(copy);

@@ -76,6 +76,8 @@ fn limit_processes(limit: u32, is_root: bool) -> io::Result<()> {
         if let Err(error) = fs::write("/proc/sys/kernel/pid_max", highest) {
             eprintln!("takeback: only the supervisor limits processes (pid_max: {error})");
         }
+        // Until then, the lowest ids would be handed out on top of the limit.
+        let _ = fs::write("/proc/sys/kernel/ns_last_pid", RESERVED_PIDS.to_string());
     }
     Ok(())
 }

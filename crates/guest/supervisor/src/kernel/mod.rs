@@ -74,13 +74,14 @@ impl Kernel {
         output: Rc<Collector>,
     ) -> Result<(Self, Ready), Refusal> {
         let python = context.settings.python.display();
+        context.watchdog.wait_for_room().await;
         let mut kernel = Self::start_python(context, output.clone())
             .map_err(|error| Refusal::io(Access::Run, &python, &error))?;
         let (settings, mut sources) = (&context.settings, BTreeMap::new());
         collect_sources(&SOURCES, &mut sources);
         let library = takeback_snapshot::SHARED_OBJECT;
         let sources = takeback_wire::encode(&sources, library.len()).unwrap_or_default();
-        let _vigil = context.watchdog.vigil();
+        let _watch = context.watchdog.watch(kernel.pid());
         let (mut module, mut after) = (None, settings.preload_timeout.max(START_DEADLINE));
         // If Python has died already, its last words below say more than these errors would.
         let _ = clock::timeout(after, async {
@@ -118,6 +119,7 @@ impl Kernel {
         let woken = async {
             let is_busy = frozen.ready().await?.is_busy;
             for _ in 0..if is_busy { MAX_WAKES } else { 1 } {
+                context.watchdog.wait_for_room().await;
                 let ([control, their_control], [reader, writer]) = plumbing()?;
                 let (order, before) = (blame.order(wake), Instant::now());
                 let pid = frozen.wake(&order, [their_control.as_fd(), writer.as_fd()]).await?;
