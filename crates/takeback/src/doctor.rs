@@ -10,8 +10,8 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use takeback_sandbox::network::Mode;
 use takeback_sandbox::{DataFolder, Docker, PackageIndex};
-use takeback_session::{Cause, DEFAULT_SESSION, Session, Started};
-use takeback_wire::{Call, Cell, Place, size};
+use takeback_session::{Cause, DEFAULT_SESSION, Session, wording};
+use takeback_wire::{Call, Cell, Place, Started, size};
 
 use crate::app::{App, Surroundings};
 use crate::options::{Options, SandboxKind};
@@ -83,7 +83,8 @@ fn sandbox(app: &App) -> Finding {
 }
 
 async fn python(session: &Session, started: &Started) -> anyhow::Result<Finding> {
-    ensure!(started.failed_preloads.is_empty(), "{}", started.preload_errors().join("\n"));
+    let failures: Vec<_> = started.failed_preloads.iter().map(wording::failed_preload).collect();
+    ensure!(failures.is_empty(), "{}", failures.join("\n"));
     let name = format!("CPython {}", started.python_version);
     Ok(match ask::<Option<String>>(session, "uncompiled_packages", json!({})).await? {
         None => Finding::Works(name),
@@ -102,7 +103,7 @@ async fn snapshots(
     if options.no_snapshots {
         return Ok(Finding::Note("off, by --no-snapshots".into()));
     }
-    if let Some(reason) = &started.snapshots_off {
+    if let Some(reason) = started.snapshots_off.as_ref().map(wording::snapshot_error) {
         bail!(
             "off, so a crash loses all variables: {reason}\n\
              They need a Python that is built for glibc; try another --python, or --sandbox docker."

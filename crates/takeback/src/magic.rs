@@ -2,7 +2,7 @@
 //! that the policy sees it. One that reaches Python is only a usage error.
 
 use serde_json::{Value, json};
-use takeback_session::{Refusal, Result, Session};
+use takeback_session::{Refusal, Result, Session, wording};
 use takeback_wire::{Point, list};
 
 #[derive(Debug, PartialEq, Eq)]
@@ -63,7 +63,7 @@ impl Magic {
             Self::Undo { steps: Some(steps), files } => {
                 session.undo(*steps, *files).await?.to_string()
             }
-            Self::Save { name } => session.save(name).await?.report(name),
+            Self::Save { name } => wording::saved(name, &session.save(name).await?),
             Self::Restore { name, files } => {
                 let restored = session.restore_with(Point::Named(name.clone()), *files).await?;
                 format!("Snapshot '{name}' restored. {restored}")

@@ -11,8 +11,8 @@ use tokio::sync::Notify;
 use crate::branch::Branch;
 use crate::error::{Error, Result};
 use crate::exchange::Exchange;
-use crate::outcome::Outcome;
 use crate::wording::note::note;
+use crate::wording::outcome::Outcome;
 
 /// A job whose answer has not come yet. Dropping this cancels it.
 pub struct Running {

@@ -28,7 +28,7 @@ pub struct Pool {
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
     pub in_use: usize,
-    pub most: usize,
+    pub limit: usize,
     pub warm: usize,
     pub warm_starts: u64,
     pub cold_starts: u64,
@@ -63,7 +63,7 @@ impl Pool {
     pub fn usage(&self) -> Usage {
         let warm = self.warm().iter().filter(|(_, launch)| is_alive(launch) == Some(true)).count();
         let in_use = self.limit - self.permits.available_permits();
-        Usage { in_use, most: self.limit, warm, ..*self.counts() }
+        Usage { in_use, limit: self.limit, warm, ..*self.counts() }
     }
 
     /// The right to one sandbox, for as long as it is held.

@@ -6,14 +6,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use takeback_sandbox::{Backend, Launched, Report};
-use takeback_wire::{self as wire, Event, JobId, Link, Request, Settings, Side};
+use takeback_wire::{Event, JobId, Link, Request, Settings, Side, Started};
 
 use crate::connection::Connection;
 use crate::error::{Error, Result};
 use crate::notes::Notes;
-use crate::outcome::Started;
 use crate::spec::Spec;
 use crate::streams::{Streams, one_line};
+use crate::wording::{failed_preload, snapshot_error};
 
 /// The sandbox ends when this is dropped.
 pub(crate) struct Sandbox {
@@ -81,10 +81,10 @@ impl Sandbox {
         let answer = async {
             let (mut channel, _permit) = connection.open().await?;
             channel.sender.send(&boot, &[]).await?;
-            channel.receiver.receive::<Event<wire::Started>>().await
+            channel.receiver.receive::<Event<Started>>().await
         };
         let started = match connection.while_alive(answer).await {
-            Ok((Event::Answer(started), _)) => Started::from(started),
+            Ok((Event::Answer(started), _)) => started,
             Ok((Event::Refused(refusal), _)) => return Err(Error::Refused(refusal.into())),
             Ok(_) => return Err(Error::no_answer(&std::io::ErrorKind::InvalidData.into())),
             Err(error) => return Err(Error::no_answer(&error)),
@@ -92,8 +92,9 @@ impl Sandbox {
 
         let no_snapshots = started.snapshots_off.iter().filter(|_| spec.snapshots);
         let no_snapshots = no_snapshots
+            .map(snapshot_error)
             .map(|reason| format!("Snapshots are off, so a crash loses all variables: {reason}."));
-        for note in no_snapshots.chain(started.preload_errors()) {
+        for note in no_snapshots.chain(started.failed_preloads.iter().map(failed_preload)) {
             tracing::warn!("{}", one_line(&note));
             notes.add(None, &note);
         }

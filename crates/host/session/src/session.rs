@@ -8,17 +8,19 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use takeback_sandbox::Report;
-use takeback_wire::{self as wire, Call, Cell, Difference, Operation, Point, Request};
+use takeback_wire::{
+    self as wire, Call, Cell, Difference, History, Operation, Point, Request, Saved, Started,
+};
 use tokio::sync::OwnedMutexGuard;
 
 use crate::branch::Branch;
 use crate::error::Result;
 use crate::exchange::Exchange;
 use crate::job::Running;
-use crate::outcome::{self, History, Outcome, Saved, Started};
 use crate::sandbox::Sandbox;
 use crate::slot::Slot;
 use crate::wording::state::Restored;
+use crate::wording::{self, outcome::Outcome};
 
 #[derive(Clone)]
 pub struct Session {
@@ -109,9 +111,7 @@ impl Session {
     }
 
     pub async fn save(&self, name: &str) -> Result<Saved> {
-        let wire::Saved { label, replaced } =
-            self.operate(Operation::Save { name: name.to_owned() }).await?;
-        Ok(Saved { label, replaced })
+        self.operate(Operation::Save { name: name.to_owned() }).await
     }
 
     pub async fn delete(&self, name: &str) -> Result<()> {
@@ -135,14 +135,12 @@ impl Session {
     }
 
     pub async fn history(&self, measure_memory: bool) -> Result<History> {
-        self.operate(Operation::History { measure_memory })
-            .await
-            .map(|history: wire::History| history.into())
+        self.operate(Operation::History { measure_memory }).await
     }
 
     pub async fn last_error(&self, evaluate: &str, timeout: Duration) -> Result<Value> {
         let operation = Operation::LastError { evaluate: evaluate.to_owned(), timeout };
-        self.operate(operation).await.map(outcome::last_error)
+        self.operate(operation).await.map(wording::last_error)
     }
 
     pub(crate) fn new(slot: Arc<Slot>, branch: Arc<Branch>, report: Report) -> Self {

@@ -7,8 +7,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde::{Deserialize, Serialize};
 use takeback_notebook::Outline;
-use takeback_session::{Error, History, Result, Session};
-use takeback_wire::{Point, list};
+use takeback_session::{Error, Result, Session};
+use takeback_wire::{History, Label, Point, list};
 
 /// The key of a place with no code above it.
 const TOP: &str = "";
@@ -35,7 +35,7 @@ impl CellKeys {
 
     pub(super) fn starts_at(&self, history: &History) -> bool {
         match self.before.as_str() {
-            TOP => history.is_clean_start,
+            TOP => history.label == Label::CleanStart,
             key => history.marks.get(key) == Some(&history.state),
         }
     }

@@ -63,7 +63,7 @@ impl Metrics {
         let (mut page, sandboxes) = (Registry::with_prefix("takeback"), &now.sandboxes);
         for (name, help, value) in [
             ("sandboxes", "Sandboxes that belong to a grant", sandboxes.in_use),
-            ("sandboxes_limit", "The most sandboxes allowed", sandboxes.most),
+            ("sandboxes_limit", "The most sandboxes allowed", sandboxes.limit),
             ("sandboxes_warm", "Sandboxes ready in the pool", sandboxes.warm),
             ("grants", "Grants that may call", now.grants),
             ("http_connections", "Open connections", now.connections),

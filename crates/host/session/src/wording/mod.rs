@@ -3,5 +3,10 @@
 pub(crate) mod failure;
 pub(crate) mod files;
 pub(crate) mod note;
+pub(crate) mod outcome;
 pub(crate) mod refusal;
 pub(crate) mod state;
+
+pub use note::failed_preload;
+pub use outcome::last_error;
+pub use state::{label, saved, snapshot_error};

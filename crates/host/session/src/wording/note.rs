@@ -43,7 +43,7 @@ pub(crate) fn note(note: Note) -> String {
     }
 }
 
-pub(crate) fn failed_preload(FailedPreload { module, name, message }: &FailedPreload) -> String {
+pub fn failed_preload(FailedPreload { module, name, message }: &FailedPreload) -> String {
     format!("Could not preload '{module}': {name}: {message}")
 }
 

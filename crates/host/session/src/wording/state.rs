@@ -66,8 +66,13 @@ impl fmt::Display for Restored {
     }
 }
 
+pub fn saved(name: &str, saved: &wire::Saved) -> String {
+    let replaced = if saved.replaced { ", in place of the earlier one" } else { "" };
+    format!("Snapshot '{name}' saved. It holds the state as of {}{replaced}.", moment(saved.label))
+}
+
 /// Follows "restored to" and "the state".
-pub(crate) fn label(label: Label) -> String {
+pub fn label(label: Label) -> String {
     match label {
         Label::AfterCell(_) | Label::AfterCall(1..) => format!("after {}", moment(label)),
         _ => moment(label),
@@ -90,7 +95,7 @@ pub(crate) fn losses(losses: &[Loss]) -> Vec<String> {
     losses.iter().map(loss).filter(|clause| seen.insert(clause.clone())).collect()
 }
 
-pub(crate) fn snapshot_error(error: &SnapshotError) -> String {
+pub fn snapshot_error(error: &SnapshotError) -> String {
     let words = match error {
         SnapshotError::Disabled => "takeback was started with --no-snapshots",
         SnapshotError::Unsupported => {

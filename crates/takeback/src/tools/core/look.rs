@@ -95,7 +95,7 @@ pub(crate) async fn state(
     state["memory"] =
         json!({"used_bytes": history.memory_bytes, "limit_bytes": history.memory_limit_bytes});
     state["undo_steps"] = json!(history.undo_steps);
-    state["state"] = json!(history.label);
+    state["state"] = json!(takeback_session::wording::label(history.label));
     state["workspace"] =
         json!(call.session.host_workspace().await?.map(|folder| folder.display().to_string()));
     Ok(state)

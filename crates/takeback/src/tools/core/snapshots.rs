@@ -2,6 +2,7 @@
 
 use schemars::JsonSchema;
 use serde::Deserialize;
+use takeback_session::wording;
 use takeback_wire::Point;
 
 use super::NoArguments;
@@ -44,7 +45,7 @@ pub(crate) async fn undo(call: Call, Undo { steps, files }: Undo) -> anyhow::Res
 }
 
 pub(crate) async fn save_snapshot(call: Call, Name { name }: Name) -> anyhow::Result<Reply> {
-    Ok(Reply::text(call.session.save(&name).await?.report(&name)))
+    Ok(Reply::text(wording::saved(&name, &call.session.save(&name).await?)))
 }
 
 pub(crate) async fn restore_snapshot(
