@@ -73,10 +73,6 @@ impl Scene {
         (self.max - self.min).to_array()
     }
 
-    pub fn triangle_count(&self) -> usize {
-        self.parts.iter().map(|part| part.triangles.len()).sum()
-    }
-
     /// The memory that the scene holds, for a cache to count.
     pub fn bytes(&self) -> usize {
         self.parts.iter().map(Mesh::bytes).sum()

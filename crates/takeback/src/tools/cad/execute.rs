@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use takeback_cad::{Executed, MAX_SOURCE_BYTES};
 
-use super::job::{Job, json_reply};
+use super::call::{CadCall, json_reply};
 use super::location::Location;
 use crate::code::check_size;
 use crate::tools::Reply;
@@ -20,19 +20,19 @@ pub(super) struct File {
     path: String,
 }
 
-pub(super) async fn execute(job: Job, Code { code }: Code) -> anyhow::Result<Reply> {
+pub(super) async fn execute(cad: CadCall, Code { code }: Code) -> anyhow::Result<Reply> {
     check_size(&code)?;
-    job.model.execute(&code).await.map(reply)
+    cad.model.execute(&code).await.map(reply)
 }
 
-pub(super) async fn execute_file(job: Job, File { path }: File) -> anyhow::Result<Reply> {
-    let source = Location::of(&job.call, &path).await?.read(&job.call, MAX_SOURCE_BYTES).await?;
-    job.model.execute_file(&path, &source).await.map(reply)
+pub(super) async fn execute_file(cad: CadCall, File { path }: File) -> anyhow::Result<Reply> {
+    let source = Location::of(&cad.call, &path).await?.read(&cad.call, MAX_SOURCE_BYTES).await?;
+    cad.model.execute_file(&path, &source).await.map(reply)
 }
 
-pub(super) async fn validate_code(job: Job, Code { code }: Code) -> anyhow::Result<Reply> {
+pub(super) async fn validate_code(cad: CadCall, Code { code }: Code) -> anyhow::Result<Reply> {
     check_size(&code)?;
-    job.model.validate_code(&code).await.map(json_reply)
+    cad.model.validate_code(&code).await.map(json_reply)
 }
 
 fn reply(Executed { text, has_failed, images, notes }: Executed) -> Reply {

@@ -8,8 +8,8 @@ use serde::Deserialize;
 use serde_json::json;
 use takeback_cad::Answer;
 
+use super::call::{CadCall, json_reply};
 use super::choice::{choose, choose_word};
-use super::job::{Job, json_reply};
 use super::location::{Location, with_extension};
 use crate::tools::Reply;
 
@@ -47,7 +47,7 @@ pub(super) struct Script {
 }
 
 pub(super) async fn export(
-    job: Job,
+    cad: CadCall,
     Export { filename, format, object_name }: Export,
 ) -> anyhow::Result<Reply> {
     // Whoever names `part.stl` and leaves the format alone does not want `part.stl.step`.
@@ -60,18 +60,18 @@ pub(super) async fn export(
         let format = choose_word("format", format, ["step", "stl", "3mf"])?;
         if !formats.contains(&format) {
             let extensions: &[&str] = if format == "step" { &["step", "stp"] } else { &[format] };
-            let target = Location::of(&job.call, &with_extension(&filename, extensions)?).await?;
-            target.check_target(&job.call)?;
+            let target = Location::of(&cad.call, &with_extension(&filename, extensions)?).await?;
+            target.check_target(&cad.call)?;
             formats.push(format);
             targets.push(target);
         }
     }
     ensure!(!formats.is_empty(), "No format specified. Use: step, stl, 3mf");
 
-    let Answer { value: files, mut notes } = job.model.export(&object_name, &formats).await?;
+    let Answer { value: files, mut notes } = cad.model.export(&object_name, &formats).await?;
     let mut written = Vec::new();
     for (target, file) in targets.iter().zip(&files) {
-        match target.write(&job.call, file, &mut notes).await {
+        match target.write(&cad.call, file, &mut notes).await {
             Ok(path) => written.push(path),
             Err(error) if written.is_empty() => return Err(error),
             Err(error) => {
@@ -88,33 +88,33 @@ pub(super) async fn export(
 }
 
 pub(super) async fn import_cad_file(
-    job: Job,
+    cad: CadCall,
     Import { path, name, encoding }: Import,
 ) -> anyhow::Result<Reply> {
-    let location = Location::of(&job.call, &path).await?;
+    let location = Location::of(&cad.call, &path).await?;
     let [stem, extension] = [Path::file_stem, Path::extension]
         .map(|part| part(Path::new(&path)).unwrap_or_default().to_string_lossy());
     let formats = [("step", "step"), ("stp", "step"), ("stl", "stl"), ("3mf", "3mf")];
     let format = choose("file extension", &extension, &formats)?;
-    let inside = location.bring_in(&job.call, MAX_IMPORT_BYTES).await?;
+    let inside = location.bring_in(&cad.call, MAX_IMPORT_BYTES).await?;
     let name = if name.trim().is_empty() { &*stem } else { &name };
-    job.model.import(&inside, format, &encoding, name, &path).await.map(json_reply)
+    cad.model.import(&inside, format, &encoding, name, &path).await.map(json_reply)
 }
 
-pub(super) async fn script(job: Job, Script { save_to }: Script) -> anyhow::Result<Reply> {
-    let program = job.model.program().await?;
+pub(super) async fn script(cad: CadCall, Script { save_to }: Script) -> anyhow::Result<Reply> {
+    let program = cad.model.program().await?;
     if save_to.is_empty() {
-        let most = job.call.host.max_output;
+        let limit = cad.call.host.max_output;
         ensure!(
-            program.script.chars().count() <= most,
-            "The script is over {most} characters. Give `save_to` to write it to a file."
+            program.script.chars().count() <= limit,
+            "The script is over {limit} characters. Give `save_to` to write it to a file."
         );
         return Ok(Reply::json(&program));
     }
     let mut notes = Vec::new();
-    let path = Location::of(&job.call, &save_to)
+    let path = Location::of(&cad.call, &save_to)
         .await?
-        .write(&job.call, program.script.as_bytes(), &mut notes)
+        .write(&cad.call, program.script.as_bytes(), &mut notes)
         .await?;
     Ok(Reply::json(&json!({"script_path": path, "blocks": program.blocks})).with_notes(&notes))
 }

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use takeback_cad::Library;
 
-use super::job::Job;
+use super::call::CadCall;
 use crate::tools::Reply;
 
 const NO_LIBRARY: &str =
@@ -27,24 +27,27 @@ pub(super) struct Load {
     params: Value,
 }
 
-pub(super) async fn search_library(job: Job, Search { query }: Search) -> anyhow::Result<Reply> {
-    let Some(library) = library(&job) else { return Ok(Reply::text(NO_LIBRARY)) };
-    let parts = job.model.search(library, &query).await?;
+pub(super) async fn search_library(
+    cad: CadCall,
+    Search { query }: Search,
+) -> anyhow::Result<Reply> {
+    let Some(library) = library(&cad) else { return Ok(Reply::text(NO_LIBRARY)) };
+    let parts = cad.model.search(library, &query).await?;
     if parts.is_empty() {
         return Ok(Reply::text(format!("No parts found matching '{query}'.")));
     }
     Ok(Reply::json(&parts))
 }
 
-pub(super) async fn load_part(job: Job, Load { name, params }: Load) -> anyhow::Result<Reply> {
-    let Some(library) = library(&job) else { return Ok(Reply::text(NO_LIBRARY)) };
-    let loaded = job.model.load(library, &name, params).await?;
+pub(super) async fn load_part(cad: CadCall, Load { name, params }: Load) -> anyhow::Result<Reply> {
+    let Some(library) = library(&cad) else { return Ok(Reply::text(NO_LIBRARY)) };
+    let loaded = cad.model.load(library, &name, params).await?;
     Ok(Reply::text(loaded.value).with_notes(&loaded.notes))
 }
 
-fn library(job: &Job) -> Option<Library> {
-    let folder = job.cad.library.clone()?;
-    let files = job.call.host.files.only_within(&folder);
+fn library(cad: &CadCall) -> Option<Library> {
+    let folder = cad.shared.library.clone()?;
+    let files = cad.call.host.files.only_within(&folder);
     Some(Library { folder, open: Box::new(move |path| files.open(&path.to_string_lossy()).ok()) })
 }
 

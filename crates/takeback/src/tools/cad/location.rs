@@ -55,41 +55,39 @@ impl Location {
         Ok(path.display().to_string())
     }
 
-    pub(super) async fn read(&self, call: &Call, most_bytes: u64) -> anyhow::Result<Vec<u8>> {
+    pub(super) async fn read(&self, call: &Call, max_bytes: u64) -> anyhow::Result<Vec<u8>> {
         match self {
             Self::Workspace(path) => {
-                let download = call.session.download(path, 0, Some(most_bytes)).await?;
-                check_size(path, download.info.size, most_bytes)?;
+                let download = call.session.download(path, 0, Some(max_bytes)).await?;
+                check_size(path, download.info.size, max_bytes)?;
                 Ok(download.into_bytes().await?)
             }
             Self::Host(path) => {
                 let file = call.host.files.open(path)?;
-                check_size(path, file.metadata()?.len(), most_bytes)?;
+                check_size(path, file.metadata()?.len(), max_bytes)?;
                 let mut bytes = Vec::new();
-                tokio::fs::File::from_std(file).take(most_bytes).read_to_end(&mut bytes).await?;
+                tokio::fs::File::from_std(file).take(max_bytes).read_to_end(&mut bytes).await?;
                 Ok(bytes)
             }
         }
     }
 
     /// The file's path in the workspace. A host file is copied there, and stays for `script`.
-    pub(super) async fn bring_in(&self, call: &Call, most_bytes: u64) -> anyhow::Result<String> {
+    pub(super) async fn bring_in(&self, call: &Call, max_bytes: u64) -> anyhow::Result<String> {
         match self {
             Self::Workspace(path) => {
-                check_size(path, call.session.file_info(path).await?.size, most_bytes)?;
+                check_size(path, call.session.file_info(path).await?.size, max_bytes)?;
                 Ok(path.clone())
             }
             Self::Host(path) => {
                 let file = call.host.files.open(path)?;
                 let metadata = file.metadata()?;
-                check_size(path, metadata.len(), most_bytes)?;
+                check_size(path, metadata.len(), max_bytes)?;
                 let mut version = DefaultHasher::new();
                 (path, metadata.len(), metadata.modified().ok()).hash(&mut version);
                 let name = Path::new(path).file_name().unwrap_or_default().display();
                 let copy = format!(".takeback/imports/{:08x}/{name}", version.finish() as u32);
-                call.session
-                    .upload(&copy, tokio::fs::File::from_std(file).take(most_bytes))
-                    .await?;
+                call.session.upload(&copy, tokio::fs::File::from_std(file).take(max_bytes)).await?;
                 Ok(copy)
             }
         }
@@ -124,12 +122,12 @@ pub(super) fn with_extension(path: &str, extensions: &[&str]) -> anyhow::Result<
     Ok(if has { path.to_owned() } else { format!("{path}.{}", extensions[0]) })
 }
 
-fn check_size(path: &str, bytes: u64, most_bytes: u64) -> anyhow::Result<()> {
+fn check_size(path: &str, bytes: u64, max_bytes: u64) -> anyhow::Result<()> {
     ensure!(
-        bytes <= most_bytes,
+        bytes <= max_bytes,
         "{path} is {}, over the limit of {}.",
         size(bytes),
-        size(most_bytes)
+        size(max_bytes)
     );
     Ok(())
 }

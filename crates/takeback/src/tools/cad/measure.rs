@@ -5,8 +5,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use takeback_cad::Comparison;
 
+use super::call::{CadCall, json_reply};
 use super::choice::{choose, choose_word};
-use super::job::{Job, json_reply};
 use super::snapshots::{self, Diff};
 use crate::tools::Reply;
 use crate::tools::core::NoArguments;
@@ -66,7 +66,7 @@ pub(super) struct Compare {
 }
 
 pub(super) async fn measure(
-    job: Job,
+    cad: CadCall,
     Measure { query, object_name, object_name2 }: Measure,
 ) -> anyhow::Result<Reply> {
     let queries = [
@@ -79,11 +79,11 @@ pub(super) async fn measure(
         "summary",
     ];
     let query = choose_word("query", &query, queries)?;
-    job.model.measure(query, &object_name, &object_name2).await.map(json_reply)
+    cad.model.measure(query, &object_name, &object_name2).await.map(json_reply)
 }
 
-pub(super) async fn list_objects(job: Job, _: NoArguments) -> anyhow::Result<Reply> {
-    let objects = job.model.list_objects().await?;
+pub(super) async fn list_objects(cad: CadCall, _: NoArguments) -> anyhow::Result<Reply> {
+    let objects = cad.model.list_objects().await?;
     if objects.value.is_empty() {
         return Ok(Reply::text(
             "No named objects in session. Use show(shape, name) to register shapes.",
@@ -92,16 +92,22 @@ pub(super) async fn list_objects(job: Job, _: NoArguments) -> anyhow::Result<Rep
     Ok(json_reply(objects))
 }
 
-pub(super) async fn validate(job: Job, Object { object_name }: Object) -> anyhow::Result<Reply> {
-    job.model.validate(&object_name).await.map(json_reply)
+pub(super) async fn validate(
+    cad: CadCall,
+    Object { object_name }: Object,
+) -> anyhow::Result<Reply> {
+    cad.model.validate(&object_name).await.map(json_reply)
 }
 
-pub(super) async fn find_holes(job: Job, Object { object_name }: Object) -> anyhow::Result<Reply> {
-    job.model.find_holes(&object_name).await.map(json_reply)
+pub(super) async fn find_holes(
+    cad: CadCall,
+    Object { object_name }: Object,
+) -> anyhow::Result<Reply> {
+    cad.model.find_holes(&object_name).await.map(json_reply)
 }
 
 pub(super) async fn cross_sections(
-    job: Job,
+    cad: CadCall,
     Sections { object_name, axis, num_slices }: Sections,
 ) -> anyhow::Result<Reply> {
     let axis = choose("axis", &axis, &[("X", 0), ("Y", 1), ("Z", 2)])?;
@@ -109,29 +115,29 @@ pub(super) async fn cross_sections(
         (1..=MAX_SLICES).contains(&num_slices),
         "Wrong argument `num_slices`: expected 1 to {MAX_SLICES}."
     );
-    job.model.cross_sections(&object_name, axis, num_slices).await.map(json_reply)
+    cad.model.cross_sections(&object_name, axis, num_slices).await.map(json_reply)
 }
 
-pub(super) async fn interference(job: Job, pair: Pair) -> anyhow::Result<Reply> {
-    job.model
+pub(super) async fn interference(cad: CadCall, pair: Pair) -> anyhow::Result<Reply> {
+    cad.model
         .compare(Comparison::Interference, &pair.object_a, &pair.object_b)
         .await
         .map(json_reply)
 }
 
-pub(super) async fn shape_compare(job: Job, pair: Pair) -> anyhow::Result<Reply> {
-    job.model.compare(Comparison::Shape, &pair.object_a, &pair.object_b).await.map(json_reply)
+pub(super) async fn shape_compare(cad: CadCall, pair: Pair) -> anyhow::Result<Reply> {
+    cad.model.compare(Comparison::Shape, &pair.object_a, &pair.object_b).await.map(json_reply)
 }
 
 pub(super) async fn compare(
-    job: Job,
+    cad: CadCall,
     Compare { a, b, kind, format }: Compare,
 ) -> anyhow::Result<Reply> {
     let kinds =
         [("shape", Some(Comparison::Shape)), ("fit", Some(Comparison::Fit)), ("snapshot", None)];
     match choose("kind", &kind, &kinds)? {
-        Some(kind) => job.model.compare(kind, &a, &b).await.map(json_reply),
-        None => snapshots::diff_snapshot(job, Diff { snapshot_a: a, snapshot_b: b, format }).await,
+        Some(kind) => cad.model.compare(kind, &a, &b).await.map(json_reply),
+        None => snapshots::diff_snapshot(cad, Diff { snapshot_a: a, snapshot_b: b, format }).await,
     }
 }
 

@@ -1,10 +1,10 @@
 //! The CAD tools' flags, arguments and replies. The `takeback-cad` crate does the work.
 
+mod call;
 mod choice;
 mod execute;
 mod files;
 mod help;
-mod job;
 mod library;
 mod location;
 mod measure;
@@ -21,7 +21,7 @@ use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use takeback_cad::{Model, SceneCache, hints, setup};
 
-use self::job::{Job, Shared};
+use self::call::{CadCall, Shared};
 use super::Effect::{self, Adds, Changes, Reads, RunsCode};
 use super::{Document, Reply, Seconds, Tool, Toolbox};
 
@@ -137,7 +137,7 @@ impl Cad {
         name: &'static str,
         effect: Effect,
         description: &'static str,
-        handler: fn(Job, Arguments) -> Handling,
+        handler: fn(CadCall, Arguments) -> Handling,
     ) -> Tool
     where
         Arguments: DeserializeOwned + JsonSchema + 'static,
@@ -147,7 +147,7 @@ impl Cad {
         Tool::timed(name, effect, description, self.timeout, move |call, timeout, arguments| {
             let model =
                 Model { session: call.session.clone(), timeout: timeout.0, allow_all_imports };
-            handler(Job { call, model, cad: shared.clone() }, arguments)
+            handler(CadCall { call, model, shared: shared.clone() }, arguments)
         })
     }
 }

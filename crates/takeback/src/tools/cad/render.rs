@@ -7,8 +7,8 @@ use serde::Deserialize;
 use takeback_cad::{Answer, Axis, Clip, Direction, Drawing, Format, View};
 use takeback_wire::Image;
 
+use super::call::CadCall;
 use super::choice::{choose, choose_word};
-use super::job::Job;
 use super::location::{Location, with_extension};
 use crate::tools::Reply;
 
@@ -37,19 +37,19 @@ pub(super) struct Arguments {
     format: String,
 }
 
-pub(super) async fn render_view(job: Job, arguments: Arguments) -> anyhow::Result<Reply> {
+pub(super) async fn render_view(cad: CadCall, arguments: Arguments) -> anyhow::Result<Reply> {
     let view = arguments.view()?;
     let quality = choose_word("quality", &arguments.quality, ["standard", "high"])?;
     let choices: [(_, &[_]); 3] =
         [("png", &[Format::Png]), ("svg", &[Format::Svg]), ("both", &[Format::Png, Format::Svg])];
     let formats = choose("format", &arguments.format, &choices)?;
-    let targets = arguments.targets(&job, formats).await?;
+    let targets = arguments.targets(&cad, formats).await?;
 
     let Answer { value: Drawing { pictures, caption }, mut notes } =
-        job.model.render(&job.cad.scenes, &arguments.objects, quality, view, formats).await?;
+        cad.model.render(&cad.shared.scenes, &arguments.objects, quality, view, formats).await?;
     let mut lines = vec![caption];
     for (target, picture) in targets.iter().zip(&pictures) {
-        lines.push(format!("Saved to {}", target.write(&job.call, picture, &mut notes).await?));
+        lines.push(format!("Saved to {}", target.write(&cad.call, picture, &mut notes).await?));
     }
     let images = formats.iter().zip(pictures).map(|(format, picture)| Image {
         mime_type: format.mime_type().to_owned(),
@@ -89,7 +89,7 @@ impl Arguments {
         })
     }
 
-    async fn targets(&self, job: &Job, formats: &[Format]) -> anyhow::Result<Vec<Location>> {
+    async fn targets(&self, cad: &CadCall, formats: &[Format]) -> anyhow::Result<Vec<Location>> {
         let is_ours = |extension: &str| {
             ["png", "svg"].iter().any(|ours| ours.eq_ignore_ascii_case(extension))
         };
@@ -104,8 +104,8 @@ impl Arguments {
                 _ => &self.save_to,
             };
             let target =
-                Location::of(&job.call, &with_extension(base, &[format.extension()])?).await?;
-            target.check_target(&job.call)?;
+                Location::of(&cad.call, &with_extension(base, &[format.extension()])?).await?;
+            target.check_target(&cad.call)?;
             targets.push(target);
         }
         Ok(targets)

@@ -6,8 +6,8 @@ use serde_json::json;
 use takeback_session::Reason;
 use takeback_wire::Point;
 
+use super::call::CadCall;
 use super::choice::choose;
-use super::job::Job;
 use crate::tools::core::snapshots::{self, Name, point};
 use crate::tools::core::{NoArguments, look};
 use crate::tools::{Reply, Seconds};
@@ -37,21 +37,21 @@ pub(super) struct Diff {
     pub format: String,
 }
 
-pub(super) async fn reset(job: Job, arguments: NoArguments) -> anyhow::Result<Reply> {
-    snapshots::reset(job.call, arguments).await
+pub(super) async fn reset(cad: CadCall, arguments: NoArguments) -> anyhow::Result<Reply> {
+    snapshots::reset(cad.call, arguments).await
 }
 
-pub(super) async fn save_snapshot(job: Job, Name { name }: Name) -> anyhow::Result<Reply> {
-    let saved = job.call.session.save(&name).await?;
+pub(super) async fn save_snapshot(cad: CadCall, Name { name }: Name) -> anyhow::Result<Reply> {
+    let saved = cad.call.session.save(&name).await?;
     let replaced = if saved.replaced { " It replaces the earlier one." } else { "" };
     Ok(Reply::text(format!(
         "Snapshot '{name}' saved. Geometry captured: {}.{replaced}",
-        items(&job).await?
+        items(&cad).await?
     )))
 }
 
 pub(super) async fn restore_snapshot(
-    job: Job,
+    cad: CadCall,
     Restore { name, scope, files }: Restore,
 ) -> anyhow::Result<Reply> {
     let everything = choose("scope", &scope, &[("all", true), ("geometry", false)])?;
@@ -59,27 +59,27 @@ pub(super) async fn restore_snapshot(
     let snapshot = Point::Named(name.clone());
     let restoring = async {
         if everything {
-            return Ok(job.call.session.restore_with(snapshot, files).await?.to_string());
+            return Ok(cad.call.session.restore_with(snapshot, files).await?.to_string());
         }
-        job.model.restore_geometry(&name).await?;
+        cad.model.restore_geometry(&name).await?;
         anyhow::Ok("Variables are as they were.".to_owned())
     };
     match restoring.await {
         Ok(rest) => Ok(Reply::text(format!(
             "Snapshot '{name}' restored. Active geometry: {}.\n{rest}",
-            items(&job).await?
+            items(&cad).await?
         ))),
         Err(error) => missing_snapshot(error),
     }
 }
 
-pub(super) async fn diff_snapshot(job: Job, diff: Diff) -> anyhow::Result<Reply> {
-    compare_states(&job, diff).await.or_else(missing_snapshot)
+pub(super) async fn diff_snapshot(cad: CadCall, diff: Diff) -> anyhow::Result<Reply> {
+    compare_states(&cad, diff).await.or_else(missing_snapshot)
 }
 
-pub(super) async fn session_state(job: Job, _: NoArguments) -> anyhow::Result<Reply> {
-    let mut state = look::state(&job.call, &HIDDEN_MODULES, Seconds(job.model.timeout)).await?;
-    let notes = job.model.add_overview(&mut state).await.unwrap_or_else(|error| {
+pub(super) async fn session_state(cad: CadCall, _: NoArguments) -> anyhow::Result<Reply> {
+    let mut state = look::state(&cad.call, &HIDDEN_MODULES, Seconds(cad.model.timeout)).await?;
+    let notes = cad.model.add_overview(&mut state).await.unwrap_or_else(|error| {
         // The rest is still worth having.
         state["geometry_error"] = format!("{error:#}").into();
         Vec::new()
@@ -92,15 +92,15 @@ pub(super) fn text() -> String {
 }
 
 async fn compare_states(
-    job: &Job,
+    cad: &CadCall,
     Diff { snapshot_a, snapshot_b, format }: Diff,
 ) -> anyhow::Result<Reply> {
     let format =
         choose("format", &format, &[("text", look::Format::Text), ("json", look::Format::Json)])?;
-    let old = job.model.geometry(point(&snapshot_a)).await?;
-    let new = job.model.geometry(point(&snapshot_b)).await?;
-    let diff = look::Diff { snapshot_a, snapshot_b, format, timeout: Seconds(job.model.timeout) };
-    let variables = diff.of_variables(&job.call, &HIDDEN_MODULES).await?;
+    let old = cad.model.geometry(point(&snapshot_a)).await?;
+    let new = cad.model.geometry(point(&snapshot_b)).await?;
+    let diff = look::Diff { snapshot_a, snapshot_b, format, timeout: Seconds(cad.model.timeout) };
+    let variables = diff.of_variables(&cad.call, &HIDDEN_MODULES).await?;
     let [a, b] = diff.labels();
     if format == look::Format::Json {
         let mut reply = json!({"a": old, "b": new, "variables": variables});
@@ -114,8 +114,8 @@ async fn compare_states(
     Ok(Reply::text(lines.join("\n")))
 }
 
-async fn items(job: &Job) -> anyhow::Result<String> {
-    let names = job.model.names().await?;
+async fn items(cad: &CadCall) -> anyhow::Result<String> {
+    let names = cad.model.names().await?;
     Ok(if names.is_empty() { "none".to_owned() } else { names.join(", ") })
 }
 

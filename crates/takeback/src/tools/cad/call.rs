@@ -8,10 +8,10 @@ use takeback_cad::{Answer, Model, SceneCache};
 use crate::tools::{Call, Reply};
 
 /// One call of a CAD tool.
-pub(super) struct Job {
+pub(super) struct CadCall {
     pub call: Call,
     pub model: Model,
-    pub cad: Arc<Shared>,
+    pub shared: Arc<Shared>,
 }
 
 /// What the CAD tools share, across all sessions.
