@@ -4,6 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::ensure;
+use serde::Deserialize;
 use takeback_sandbox::GUEST_WORKSPACE;
 use takeback_wire::size;
 use tokio::io::AsyncReadExt;
@@ -15,6 +16,15 @@ pub(super) enum Location {
     /// Relative to the workspace.
     Workspace(String),
     Host(String),
+}
+
+/// The arguments by which CAD tools name files.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Paths {
+    path: String,
+    filename: String,
+    save_to: String,
 }
 
 impl Location {
@@ -107,6 +117,25 @@ impl Location {
             None => Self::Workspace(path.to_owned()),
         }
     }
+}
+
+/// Refuses a host path that the call could not use, before anyone is asked to approve it.
+pub(super) fn check_paths(call: &Call, paths: &Paths) -> anyhow::Result<()> {
+    // The session's workspace is not known yet, but it lies in one of these folders.
+    let is_on_host = |path: &str| {
+        let mut folders = call.host.writable_by_cells.iter();
+        folders.all(|folder| matches!(Location::classify(path, Some(folder)), Location::Host(_)))
+    };
+    if is_on_host(&paths.path) {
+        call.host.files.open(&paths.path)?;
+    }
+    for target in [&paths.filename, &paths.save_to] {
+        // With its extension added, the name of a folder is that of a file beside it.
+        if is_on_host(target) && !crate::host_files::expand(target.as_ref())?.is_dir() {
+            call.host.files.check_target(target)?;
+        }
+    }
+    Ok(())
 }
 
 /// Adds the first of `extensions`, unless the path ends in one of them.

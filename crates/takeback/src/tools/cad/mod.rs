@@ -149,6 +149,7 @@ impl Cad {
                 Model { session: call.session.clone(), timeout: timeout.0, allow_all_imports };
             handler(CadCall { call, model, shared: shared.clone() }, arguments)
         })
+        .with_check(location::check_paths)
     }
 }
 

@@ -14,7 +14,7 @@ use crate::tools::core::NoArguments;
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct Opening {
     /// Relative to /app, or to the Jupyter server's root when working live.
-    path: String,
+    pub path: String,
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -20,12 +20,7 @@ pub(super) fn server_address(flags: &Flags) -> anyhow::Result<Option<Address>> {
 
 /// Opens the notebook that a tool asks for or, with no path, the one that the flags name.
 pub(super) async fn open(call: &Call, path: Option<&str>) -> anyhow::Result<(Document, Runner)> {
-    if let Some(path) = path {
-        ensure!(
-            path.to_ascii_lowercase().ends_with(".ipynb"),
-            "A notebook's name must end in .ipynb, and '{path:.200}' does not."
-        );
-    }
+    path.map(check_name).transpose()?;
     let flags = &call.host.notebook;
     if let Some(address) = server_address(flags)? {
         let in_url = address.notebook.clone();
@@ -51,6 +46,25 @@ pub(super) async fn open(call: &Call, path: Option<&str>) -> anyhow::Result<(Doc
     Ok((Document::File(NotebookFile::open(store).await?), Runner::Session))
 }
 
+/// Refuses what [`open`] would, as far as that is known without a sandbox or a server.
+pub(super) fn check(call: &Call, path: &str) -> anyhow::Result<()> {
+    check_name(path)?;
+    let path = expand(path);
+    let may_be_workspace = path.is_relative()
+        || path.starts_with("/app")
+        || call.host.writable_by_cells.iter().any(|folder| path.starts_with(folder));
+    if call.host.notebook.jupyter_url.is_none() && !may_be_workspace {
+        in_allowed_folder(call, &path)?;
+    }
+    Ok(())
+}
+
+fn check_name(path: &str) -> anyhow::Result<()> {
+    let is_notebook = path.to_ascii_lowercase().ends_with(".ipynb");
+    ensure!(is_notebook, "A notebook's name must end in .ipynb, and '{path:.200}' does not.");
+    Ok(())
+}
+
 /// A relative path is in `/app`. Any other must be in a folder that transfers may use.
 async fn asked_by_tool(call: &Call, path: &Path) -> anyhow::Result<Box<dyn Store>> {
     if path.is_relative() {
@@ -61,13 +75,17 @@ async fn asked_by_tool(call: &Call, path: &Path) -> anyhow::Result<Box<dyn Store
     if let Some(relative) = roots.find_map(|root| path.strip_prefix(root).ok()) {
         return in_workspace(call, relative).await;
     }
+    Ok(Box::new(in_allowed_folder(call, path)?))
+}
+
+fn in_allowed_folder(call: &Call, path: &Path) -> anyhow::Result<HostFile> {
     let file = on_host(call, path)?;
     let operators =
         call.host.notebook.notebook.as_deref().and_then(|path| on_host(call, &expand(path)).ok());
     if operators.is_none_or(|operators| operators.resolved() != file.resolved()) {
         call.host.files.check_target(file.path()).context("This notebook cannot be opened")?;
     }
-    Ok(Box::new(file))
+    Ok(file)
 }
 
 async fn in_workspace(call: &Call, path: &Path) -> anyhow::Result<Box<dyn Store>> {

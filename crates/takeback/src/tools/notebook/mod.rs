@@ -86,7 +86,8 @@ pub(crate) fn add_to(toolbox: &mut Toolbox, flags: &Flags) -> anyhow::Result<()>
             Adds,
             "Work on another notebook, created if missing. Variables stay.",
             edit::open_notebook,
-        ),
+        )
+        .with_check(|call, opening: &edit::Opening| location::check(call, &opening.path)),
         tool("delete_cell", Changes, "Remove a cell. Its variables stay.", edit::delete_cell),
         tool("move_cell", Changes, "Move a cell, with its outputs.", edit::move_cell),
     ];
