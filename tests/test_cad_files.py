@@ -88,11 +88,11 @@ def test_taking_all_objects_says_when_that_misses_the_current_shape(cad):
 
     cad.execute("base = Box(4, 4, 4); show(base, 'base')")
     assert not any("left out" in note for note in notes())
-    cad.execute("base -= Cylinder(1, 9)")
+    cad.execute("drilled = base - Cylinder(1, 9)")
     assert all("The current shape is left out" in note for note in notes())
     assert "left out" not in cad.ok("render_view", objects="base").notes
     assert not cad.ok("export", filename="x.stl").notes
-    cad.execute("show(base, 'base'); show(Pos(Z=4) * base, 'lid')")
+    cad.execute("show(drilled, 'base'); show(Pos(Z=4) * drilled, 'lid')")
     assert not any("left out" in note for note in notes())
     assert "3MF keeps them apart" in cad.ok("export", filename="x.stl", object_name="*").notes
 
