@@ -1,6 +1,7 @@
 """What threads and tasks have finished is not done again, and those at fault are stopped."""
 
 import os
+import re
 
 import pytest
 from conftest import eventually
@@ -8,7 +9,7 @@ from conftest import eventually
 PRELUDE = """
 import asyncio, ctypes, os, re, sys, threading, time
 from concurrent.futures import ThreadPoolExecutor, wait
-kept = 1
+kept, endless = 1, re.compile(r"(a+)+$")
 def append(line="done"):
     with open("log", "a") as log: print(line, file=log)
 def until(name):
@@ -28,7 +29,7 @@ def grow():
     while True: held.append(b"x" * 2**20); time.sleep(0.001)
 def spin():
     ctypes.PyDLL(None).mkdir(b"spinning", 0o700)
-    re.match(r"(a+)+$", "a" * 64 + "b")
+    endless.match("a" * 64 + "b")
 """
 FAULTS = {
     "segfault": "ctypes.string_at(0)",
@@ -58,15 +59,15 @@ def bring_down(agent, workspace):
     eventually(lambda: not kernel.is_running())
 
 
+def is_at_rest(agent):
+    """Whether a rollback finds no work under way, and none to stop."""
+    return re.search(r"after cell \d+\.$", agent.fail("1/0", on_error="rollback"))
+
+
 def hold_the_gil(agent, workspace):
-    """Has a thread keep the GIL until the FIFO that this returns is written to."""
+    """Has a thread keep the GIL until the FIFO that this returns is closed."""
     os.mkfifo(workspace / "fifo")
-    agent.run(
-        "def hold():\n"
-        "    append('began'); libc = ctypes.PyDLL(None)\n"
-        "    libc.read(libc.open(b'fifo', 0), ctypes.create_string_buffer(1), 1)\n"
-        "holder = later(hold)"
-    )
+    agent.run("holder = later(lambda: (append('began'), ctypes.PyDLL(None).system(b'cat fifo')))")
     (workspace / "go").touch()
     return open(workspace / "fifo", "wb", buffering=0)
 
@@ -139,13 +140,9 @@ def test_tasks_and_timers_are_named_too(agent):
 
 
 def test_an_idle_pool_is_neither_named_nor_blamed_for_a_job_that_a_cell_gave_it(agent):
-    agent.run("import psutil; pool = ThreadPoolExecutor(1); pool.submit(int).result()")
+    agent.run("pool = ThreadPoolExecutor(1); pool.submit(int).result()")
     for _ in range(3):
-        agent.run(
-            "(worker,) = pool._threads\n"
-            "while sys._current_frames()[worker.ident].f_code.co_name != '_worker'"
-            " or psutil.Process(worker.native_id).status() != 'sleeping': time.sleep(0.01)"
-        )
+        eventually(lambda: is_at_rest(agent))
         text = agent.fail("pool.submit(ctypes.string_at, 0).result()")
         assert "SIGSEGV" in text and "pool" not in text.splitlines()[-1].lower()
     assert agent.run("pool.submit(abs, -1).result()") == "1"
@@ -168,21 +165,38 @@ def test_the_thread_at_fault_is_stopped_and_no_other(agent, workspace, fault):
     assert lines(workspace) == ["bystander"]
 
 
-@pytest.mark.parametrize("fault", [*FAULTS.values(), "spin()"])
+@pytest.mark.parametrize("fault", FAULTS.values())
 def test_a_thread_that_fails_during_a_cell_costs_that_cell_alone(agent, fault):
     agent.run(f"other = thread(bystander); worker = later(lambda: {fault})")
-    wait = "os.close(os.open('go', os.O_CREAT)); time.sleep(99)"
-    # Only a spin needs the timeout, and it must have begun by then.
-    if fault == "spin()":
-        wait = f"try: time.sleep(99)\nexcept KeyboardInterrupt: pass\n{wait}"
-    text = agent.fail(f"kept = 2\n{wait}", timeout=0.5 if fault == "spin()" else 99)
-    assert STOPPED in text
+    assert STOPPED in agent.fail("kept = 2; open('go', 'w').close(); time.sleep(99)")
     assert agent.run("worker.join(); kept, other.is_alive()") == "(1, True)"
+
+
+def test_a_thread_that_takes_the_gil_during_a_cell_is_stopped_at_its_timeout(agent):
+    agent.run("worker = later(spin)")
+    code = "kept = 2; open('go', 'w').close(); time.sleep(99)"
+    # On a slow machine the first cell may have timed out before the thread has begun.
+    cell = {"code": code, "timeout": 0.5, "on_error": "rollback"}
+    eventually(lambda: STOPPED in repr(agent.call("execute_ipython_cell", **cell)), 60)
+    assert agent.run("worker.join(); kept") == "1"
+
+
+def test_a_crash_between_cells_does_not_rewind_what_was_written_before_it(agent, workspace):
+    agent.run("other = thread(bystander); worker = later(os.abort)")
+    snapshot = max(agent.processes(), key=lambda each: (each.create_time(), each.pid))
+    (workspace / "finish").touch()
+    eventually(lambda: lines(workspace))
+    # It exits once another has taken its place.
+    eventually(lambda: not snapshot.is_running())
+    bring_down(agent, workspace)
+    assert STOPPED in agent.ok("execute_ipython_cell", code="other.join()").notes
+    assert lines(workspace) == ["bystander"]
 
 
 def test_a_timer_that_exits_costs_no_variable(agent, workspace):
     agent.run("timer = threading.Timer(999, os._exit, [3]); timer.start()")
     # As if its time had come: it wakes, and finds that it was not cancelled.
+    agent.run("while not timer.finished._cond._waiters: time.sleep(0.01)")
     agent.run("later(timer.finished._cond._waiters[0].release)")
     bring_down(agent, workspace)
     reply = agent.ok("execute_ipython_cell", code="timer.join(); kept")
@@ -207,14 +221,11 @@ def test_a_thread_that_catches_everything_is_held_for_good(agent, workspace):
         "        try:\n"
         "            while True: until('go'); os.abort()\n"
         "        except BaseException: pass\n"
-        "thread(culprit)"
+        "worker = thread(culprit)"
     )
     bring_down(agent, workspace)
-    # Its second crash may come during this cell.
-    agent.call("execute_ipython_cell", code="time.sleep(0.2)")
-    agent.call("execute_ipython_cell", code="time.sleep(0.2)")
-    eventually(lambda: "rewound" not in agent.fail("1/0", on_error="rollback"))
-    assert agent.run("kept") == "1"
+    eventually(lambda: is_at_rest(agent))
+    assert agent.run("kept, worker.is_alive()") == "(1, True)"
 
 
 def test_where_no_culprit_shows_all_work_under_way_is_stopped(agent, workspace):
@@ -240,14 +251,27 @@ def test_the_task_at_fault_is_cancelled_and_no_other(agent, workspace, fault):
     assert reply.text == "False" and "which were cancelled: culprit" in reply.notes
 
 
+def test_a_task_that_catches_its_cancellation_is_stopped_all_the_same(agent, workspace):
+    agent.run(
+        "async def culprit():\n"
+        "    while True:\n"
+        "        try:\n"
+        "            await asyncio.sleep(0.01)\n"
+        "            if os.path.exists('go'): os.abort()\n"
+        "        except BaseException: pass\n"
+        "task = asyncio.create_task(culprit())"
+    )
+    bring_down(agent, workspace)
+    assert agent.run("await asyncio.wait([task]); await asyncio.sleep(0.05); kept") == "1"
+
+
 @pytest.mark.parametrize("flags", [[], ["--no-snapshots"]])
 def test_looking_leaves_a_thread_that_holds_the_gil_alone(launch, workspace, flags):
     agent = launch(*flags)
     agent.run(PRELUDE)
-    with hold_the_gil(agent, workspace) as fifo:
+    with hold_the_gil(agent, workspace):
         reply = agent.call("session_state")
         assert "Python is busy" in reply.text if flags else "kept" in reply.json["variables"]
-        fifo.write(b"x")
     reply = agent.ok("execute_ipython_cell", code="holder.join(); kept")
     assert (reply.text, reply.notes, lines(workspace)) == ("1", "", ["began"])
 

@@ -2,7 +2,8 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
+use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
@@ -18,6 +19,9 @@ use crate::context::Context;
 use crate::job::{Job, Jobs};
 
 const MAX_BRANCHES: usize = 128;
+/// Between looks at background work. Each snapshot slows it, so steady writing gets fewer.
+const MIN_PAUSE: Duration = Duration::from_millis(200);
+const MAX_PAUSE: Duration = Duration::from_secs(30);
 
 pub(crate) struct Sandbox {
     pub context: Rc<Context>,
@@ -35,6 +39,7 @@ struct Entry {
     /// The branch and the job that forked it.
     origin: Option<(u32, JobId)>,
     closed: CancellationToken,
+    is_followed: Cell<bool>,
 }
 
 /// An answer, and its blob.
@@ -53,7 +58,13 @@ impl Sandbox {
         let answer = match self.entry(job.branch) {
             Some(entry) => {
                 let work = self.carry_out(&entry, &job, operation);
-                entry.closed.run_until_cancelled(work).await.unwrap_or(Err(Refusal::BranchClosed))
+                let answer = entry.closed.run_until_cancelled(work).await;
+                if entry.branch.try_lock().is_ok_and(|branch| branch.has_background())
+                    && !entry.is_followed.replace(true)
+                {
+                    tokio::task::spawn_local(follow_background(Rc::downgrade(&entry)));
+                }
+                answer.unwrap_or(Err(Refusal::BranchClosed))
             }
             None => Err(Refusal::UnknownBranch),
         };
@@ -186,12 +197,32 @@ impl Sandbox {
 
     fn add(&self, number: u32, branch: Branch, origin: Option<(u32, JobId)>) {
         let (states, closed) = (branch.states.clone(), CancellationToken::new());
-        let entry = Entry { branch: Mutex::new(branch), states, origin, closed };
+        let entry =
+            Entry { branch: Mutex::new(branch), states, origin, closed, is_followed: false.into() };
         self.branches.borrow_mut().insert(number, Rc::new(entry));
     }
 
     fn entry(&self, branch: u32) -> Option<Rc<Entry>> {
         self.branches.borrow().get(&branch).cloned()
+    }
+}
+
+/// Takes the snapshot again once background work has written, so that a crash between cells does
+/// not rewind it to the last cell.
+async fn follow_background(entry: Weak<Entry>) {
+    let mut pause = MIN_PAUSE;
+    loop {
+        tokio::time::sleep(pause).await;
+        let Some(entry) = entry.upgrade() else { return };
+        let Ok(mut branch) = entry.branch.try_lock() else { continue };
+        if !branch.has_background() {
+            return entry.is_followed.set(false);
+        } else if branch.has_written() {
+            entry.closed.run_until_cancelled(branch.refresh()).await;
+            pause = MAX_PAUSE.min(pause * 2);
+        } else {
+            pause = MIN_PAUSE;
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Finds the thread that keeps a kernel from answering, or that fills its memory.
+//! What `/proc` shows of a kernel's threads: which keeps it from answering, or fills its memory.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -57,6 +57,11 @@ pub(crate) async fn blockers(pid: i32, could_sleep: bool) -> Vec<i32> {
         }
     }
     running
+}
+
+/// How many times its threads have written to a file or a pipe.
+pub(crate) fn writes(pid: i32) -> Option<u64> {
+    Some(Process::new(pid).ok()?.io().ok()?.syscw)
 }
 
 fn each_thread<T>(pid: i32, read: impl Fn(&Task) -> Option<T>) -> HashMap<i32, T> {

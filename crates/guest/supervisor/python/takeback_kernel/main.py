@@ -126,13 +126,17 @@ class Kernel:
             return errors.record(error), b""
 
     def send(self, result: Message, blob: bytes) -> None:
-        done = {"event": "done", "cells": self.shell.execution_count - 1}
-        if count_threads():
-            done["has_threads"] = True
+        done = {"event": "done", "cells": self.shell.execution_count - 1, **self.writes()}
         try:
             self.link.send({**done, **result}, blob)
         except ValueError as error:
             self.link.send({**done, **errors.record(error)})
+
+    def writes(self) -> Message:
+        """Lets the supervisor see whether background work writes anything after this message."""
+        if count_threads() or self.background.has_tasks():
+            return {"writes": process.count_writes() + 1}
+        return {}
 
     def freeze(self, channel: int) -> bool:
         """Returns False in this process, and later True in each clone."""
@@ -147,5 +151,5 @@ class Kernel:
         losses = recovery.recover(woken, notes, self.background.loop, greeting)
         listed = names() if greeting["list_names"] else []
         found = {"losses": losses, "names": listed, "is_explained": woken.is_explained}
-        link.send({"event": "woke", "version": VERSION, **found})
+        link.send({"event": "woke", "version": VERSION, **found, **self.writes()})
         return True

@@ -6,6 +6,7 @@ import ctypes
 import faulthandler
 import functools
 import getpass
+import io
 import os
 import pickle
 import resource
@@ -20,6 +21,8 @@ from . import snapshot
 
 # The supervisor sends this to a cell that will not stop, to learn where it is.
 WHERE_SIGNAL = 16  # SIGSTKFLT, which nothing else uses, and which Python 3.10 has no name for.
+# Not `open`, which a cell may patch.
+_open = io.FileIO
 
 
 def prepare(last_words: int) -> None:
@@ -62,6 +65,12 @@ def call_in_fork(function: Callable[[], Any], keep: int) -> Any:
     if not answer:
         raise ChildProcessError("the copy of Python that ran this has crashed")
     return pickle.loads(answer)
+
+
+def count_writes() -> int:
+    with suppress(OSError, ValueError), _open("/proc/self/io") as counters:
+        return int(counters.read().partition(b"syscw:")[2].partition(b"\n")[0])
+    return 0
 
 
 def _watch_exits(last_words: int) -> None:

@@ -8,7 +8,7 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
-use takeback_wire::{Note, Refusal, clock};
+use takeback_wire::{Note, Refusal, Restored, clock};
 
 use super::live::Branch;
 use super::restore::Extras;
@@ -45,16 +45,19 @@ impl Branch {
             if self.catch_up(patience).await? || job.cancelled.is_cancelled() {
                 break;
             }
-            self.live()?.interrupt_task();
-            let mut restored = None;
-            if !self.catch_up(clock::sleep(GRACE)).await? {
-                self.live()?.find_blockers(true).await;
-                let extras = Extras { is_background: true, ..Extras::default() };
-                restored = Some(self.go_back(self.present(), extras).await?);
-            }
+            let restored = self.unblock().await?;
             self.note(Note::BackgroundBlocked { restored });
         }
         Ok(())
+    }
+
+    /// Whether there are threads or tasks, and snapshots to keep up with them.
+    pub(crate) fn has_background(&self) -> bool {
+        self.context.has_snapshots() && self.kernel.as_ref().is_some_and(Kernel::has_background)
+    }
+
+    pub(crate) fn has_written(&self) -> bool {
+        self.kernel.as_ref().is_some_and(Kernel::has_written)
     }
 
     /// Makes sure that a kernel is alive and that the present has been frozen, or has failed to be.
@@ -92,6 +95,21 @@ impl Branch {
         serde_json::from_value(ending.into_done().unwrap_or_default().value).unwrap_or_default()
     }
 
+    /// A task may give way to an interrupt, which rewinds nothing. A thread cannot be sent one.
+    async fn unblock(&mut self) -> Result<Option<Restored>, Refusal> {
+        if !self.live()?.find_blockers(true).await {
+            self.live()?.clear_suspects();
+            self.live()?.interrupt_task();
+            if self.catch_up(clock::sleep(PATIENCE)).await? {
+                return Ok(None);
+            }
+            self.live()?.find_blockers(true).await;
+            self.live()?.dump_stacks().await;
+        }
+        let extras = Extras { is_background: true, ..Extras::default() };
+        self.go_back(self.present(), extras).await.map(Some)
+    }
+
     /// False if `patience` ran out before Python answered. If no snapshot can be taken, the older
     /// one of the same step stays.
     async fn catch_up(&mut self, patience: impl Future) -> Result<bool, Refusal> {
@@ -108,11 +126,12 @@ impl Branch {
                 () = kernel.freeze(&frozen, descriptor) => {}
                 _ = &mut patience => return Ok(false),
             }
-            if kernel.is_alive() {
-                if frozen.ready().await.is_ok() {
-                    let present = State { frozen: Some(frozen), seed: None, ..self.present() };
-                    self.states.set_present(present);
-                }
+            let is_alive = kernel.is_alive();
+            if frozen.pid().is_some() {
+                let present = State { frozen: Some(frozen), seed: None, ..self.present() };
+                self.states.set_present(present);
+            }
+            if is_alive {
                 break;
             }
         }

@@ -51,6 +51,8 @@ pub(super) struct Kernel {
     reader: JoinHandle<()>,
     messages: mpsc::Receiver<(Message, Vec<u8>)>,
     is_ended: bool,
+    /// Its count of writes at its latest snapshot, if it has work in the background.
+    writes: Option<u64>,
 }
 
 /// What a clone is for.
@@ -195,7 +197,7 @@ impl Kernel {
         let (ends, messages) = Ends::new(control, reader, output)?;
         let reader = tokio::task::spawn_local(ends.clone().follow());
         let processes = context.processes.clone();
-        Ok(Self { process, processes, ends, reader, messages, is_ended: false })
+        Ok(Self { process, processes, ends, reader, messages, is_ended: false, writes: None })
     }
 
     /// None if it has died, or if a thread keeps it from answering.
@@ -205,6 +207,7 @@ impl Kernel {
         for _ in 0..4 {
             match clock::timeout(PATIENCE, self.next_message()).await {
                 Ok(Some((Message::Woke(woke), _))) if woke.version == VERSION => {
+                    self.note_background(woke.writes);
                     return Ok(Some(woke));
                 }
                 Ok(Some((Message::Woke(Woke { version: theirs, .. }), _))) => {

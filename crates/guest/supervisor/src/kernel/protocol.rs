@@ -88,6 +88,8 @@ pub(crate) struct Woke {
     pub names: Vec<String>,
     /// Whether it stopped a thread that had just been named as a suspect.
     pub is_explained: bool,
+    /// As in [`Done`].
+    pub writes: Option<u64>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -98,7 +100,8 @@ pub(crate) struct Done {
     pub error: Option<Raised>,
     pub exited: bool,
     pub notes: Vec<Note>,
-    pub has_threads: bool,
+    /// If Python has other threads or tasks, how many writes it has made, this message included.
+    pub writes: Option<u64>,
     #[serde(skip)]
     pub blob: Vec<u8>,
 }

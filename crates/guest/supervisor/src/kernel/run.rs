@@ -61,9 +61,7 @@ impl Kernel {
                 biased;
                 message = self.next_message() => match message {
                     Some((Message::Done(done), blob)) => {
-                        if done.has_threads {
-                            self.process.note_faults();
-                        }
+                        self.note_background(done.writes);
                         return Ending::Done { done: Box::new(Done { blob, ..done }), timeout };
                     }
                     Some(_) => {}
@@ -112,18 +110,35 @@ impl Kernel {
 
     /// Ends once the snapshot has been taken or has failed, or the kernel has died. If this future
     /// is dropped with the snapshot, the kernel takes it when it can, and it exits at once.
-    pub(crate) async fn freeze(&self, frozen: &Frozen, descriptor: OwnedFd) {
+    pub(crate) async fn freeze(&mut self, frozen: &Frozen, descriptor: OwnedFd) {
+        self.note_background(self.writes.map(|old| threads::writes(self.pid()).unwrap_or(old)));
         let _ = self.send(&Command::Freeze, Some(descriptor)).await;
         tokio::select! {
+            biased;
             () = frozen.arrival() => {}
-            () = self.process.exit() => {}
+            () = self.process.exit() => return,
         }
-        if self.is_alive() && matches!(frozen.ready().await, Err(SnapshotError::NotTaken)) {
+        if matches!(frozen.ready().await, Err(SnapshotError::NotTaken)) {
             // A dying process closes its descriptors some time before it is seen to exit.
             let _ = clock::timeout(PATIENCE, self.process.exit()).await;
         }
-        self.process.note_faults();
-        self.ends.drain();
+    }
+
+    pub(crate) fn has_background(&self) -> bool {
+        self.writes.is_some() && self.is_alive()
+    }
+
+    /// Whether background work has written anything since the latest snapshot.
+    pub(crate) fn has_written(&self) -> bool {
+        self.writes.is_some_and(|before| threads::writes(self.pid()) > Some(before))
+    }
+
+    /// Growth and writes count from now.
+    pub(super) fn note_background(&mut self, writes: Option<u64>) {
+        self.writes = writes;
+        if writes.is_some() {
+            self.process.note_faults();
+        }
     }
 
     /// Between cells, this ends the task that has the event loop, if that is in Python code.
@@ -131,12 +146,16 @@ impl Kernel {
         self.process.signal(Signal::INT);
     }
 
-    /// Notes the suspects of a kernel that does not answer, and has Python write down where it is,
-    /// which it does even from inside a C call. True if a thread other than the main one is named.
+    /// Notes the suspects of a kernel that does not answer. True if they are other threads.
     pub(crate) async fn find_blockers(&self, is_background: bool) -> bool {
         let blockers = threads::blockers(self.pid(), is_background).await;
         let is_named = blockers.iter().any(|tid| *tid != self.pid());
         self.process.suspects.set(Some(blockers));
+        is_named
+    }
+
+    /// Has Python write down where it is, which it does even from inside a C call.
+    pub(crate) async fn dump_stacks(&self) {
         let length = || self.ends.last_words.borrow().len();
         let before = length();
         let mut heard = before;
@@ -147,7 +166,6 @@ impl Kernel {
                 break;
             }
         }
-        is_named
     }
 
     pub(crate) fn clear_suspects(&self) {
@@ -174,6 +192,7 @@ impl Kernel {
 
     async fn give_up(&self, timeout: Option<Duration>) -> Ending {
         self.find_blockers(false).await;
+        self.dump_stacks().await;
         Ending::Hung { timeout }
     }
 }

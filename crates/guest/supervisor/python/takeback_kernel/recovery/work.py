@@ -12,6 +12,8 @@ from ..snapshot import BRANCH, Halt, Woken
 # The threads that run Python code, by `ident`. None for one that `threading` did not start.
 Threads = dict[int, threading.Thread | None]
 
+_abandoned: list[object] = []
+
 
 def note_threads() -> Threads:
     """For before a snapshot. In a clone, a thread may end before it can be listed."""
@@ -51,6 +53,8 @@ def account(woken: Woken, threads: Threads, loop: Any, greeting: Message) -> lis
     is_unexplained = greeting["is_background"] and not culprits and not woken.is_explained
     suspects = list(tasks) if is_unexplained else []
     cancelled = [_cancel(task, tasks) for task in culprits]
+    for task in filter(asyncio.isfuture, culprits):
+        loop.call_soon(_abandon, task)
     cancelled_too = [_cancel(task, tasks) for task in suspects]
 
     losses: list[Message] = [{"kind": "thread_stopped", "name": name} for name in names(stopped)]
@@ -70,7 +74,7 @@ def _tasks(loop: Any) -> dict[Any, Any]:
     for handle in (*loop._ready, *loop._scheduled):
         callback = handle._callback
         is_the_loops = (getattr(callback, "__module__", None) or "").startswith("asyncio")
-        is_a_step = asyncio.isfuture(getattr(callback, "__self__", None))
+        is_a_step = asyncio.isfuture(_owner(callback))
         if not (handle.cancelled() or is_the_loops or is_a_step):
             found[handle] = callback
     return found
@@ -89,6 +93,25 @@ def _was_running(work: Any, stack: list[Message]) -> bool:
 def _cancel(task: Any, tasks: dict[Any, Any]) -> str:
     task.cancel()
     return _name(tasks.pop(task))
+
+
+def _abandon(task: Any) -> None:
+    """Ends a task that has caught its cancellation, by never waking it again."""
+    if task.done():
+        return
+    # Collecting it would run it once more.
+    _abandoned.append(task)
+    for callback, _ in getattr(task._fut_waiter, "_callbacks", None) or ():
+        if _owner(callback) is task:
+            task._fut_waiter.remove_done_callback(callback)
+    for handle in task.get_loop()._ready:
+        if _owner(handle._callback) is task:
+            handle.cancel()
+    asyncio.Future.cancel(task)
+
+
+def _owner(callback: object) -> object:
+    return getattr(callback, "__self__", None)
 
 
 def _waits_in_a_cell(frame: Any) -> bool:
