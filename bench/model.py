@@ -4,19 +4,21 @@ The property test and the soak share it.
 """
 
 import copy
+import re
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from random import Random
 from typing import Any
 
-from .client import Agent
+from .client import Agent, Reply
 
 Namespace = dict[str, Any]
 
 UNDO_STEPS = 20
 NAMES = "abcd"
-CRASHES = ["__import__('ctypes').string_at(0)", "__import__('os')._exit(0)", "exit(1)"]
+CRASHES = ["__import__('ctypes').string_at(0)", "__import__('os')._exit(0)", "raise SystemExit(1)"]
 # Equal lists at one place are aliases, so this shows identity as well as value.
 VIEW = (
     "[(n, g[n], min(m for m in 'abcd' if g.get(m) is g[n]))"
@@ -47,7 +49,9 @@ class Walk:
         self.sessions = {"default": Session()}
         self.counts: Counter[str] = Counter()
         self.calls = 0
-        self.weights = {
+        # What the replies have said of restores, since the last check.
+        self.reports: list[str] = []
+        self.weights: dict[Callable[[Session], object], int] = {
             self.cell: 330,
             self.exception: 80,
             self.rollback: 70,
@@ -66,24 +70,38 @@ class Walk:
 
     def step(self) -> None:
         (action,) = self.random.choices(list(self.weights), list(self.weights.values()))
-        self.handle = self.random.choice(list(self.sessions))
         self.counts[action.__name__] += 1
-        action(self.sessions[self.handle])
+        self.do(action)
+
+    def do(self, action: Callable[[Session], object]) -> None:
+        self.handle = self.random.choice(list(self.sessions))
+        session, self.reports = self.sessions[self.handle], []
+        action(session)
+        self.check(session, self.reports)
         # Any session, since no call may affect another.
         self.handle = self.random.choice(list(self.sessions))
-        expected = eval(VIEW, dict(self.sessions[self.handle].present))
+        view, expected = self.view(self.sessions[self.handle])
         # Rolled back, so that looking is not a step.
-        _, seen = self.execute(f"print({VIEW}); 1/0", on_error="rollback")
-        assert seen.splitlines()[0] == str(expected), (action.__name__, seen, expected)
+        seen = self.execute(f"print({view}); 1/0", on_error="rollback").text
+        assert seen.splitlines()[0] == str(expected), (action, seen, expected)
 
-    def cell(self, session: Session) -> None:
+    def view(self, session: Session) -> tuple[str, object]:
+        """An expression, and its value in a session that agrees with the model."""
+        return VIEW, eval(VIEW, dict(session.present))
+
+    def check(self, session: Session, reports: list[str]) -> None:
+        assert not any("older" in report for report in reports), reports
+
+    def cell(self, session: Session, then: str = "", **options: Any) -> Reply:
         code = self.change(session)
-        assert self.execute(code) == (False, "")
+        reply = self.execute(f"{code}\n{then}", **options)
+        assert (reply.is_error, reply.text) == (False, ""), reply
         session.move_to(session.after(code))
+        return reply
 
     def exception(self, session: Session) -> None:
         code = self.change(session)
-        assert self.execute(f"{code}; 1/0")[0]
+        assert self.execute(f"{code}; 1/0").is_error
         session.move_to(session.after(code))
 
     def rollback(self, session: Session) -> None:
@@ -149,20 +167,24 @@ class Walk:
     def change(self, session: Session) -> str:
         target, number = self.random.choice(NAMES), self.random.randrange(100)
         choices = [f"{target} = [[{number}]]"]
-        for known in session.present:
+        for known in filter(NAMES.__contains__, session.present):
             choices += [f"{known}[0].append({number})", f"{target} = {known}"]
             choices += [f"{known}.append({number})", f"del {known}"]
         return self.random.choice(choices)
 
-    def taken_back(self, session: Session, fault: str, **options: Any) -> None:
-        failed, text = self.execute(f"{self.change(session)}; {fault}", **options)
-        assert failed and "State restored to" in text and "older" not in text, text
+    def taken_back(self, session: Session, fault: str, **options: Any) -> str:
+        reply = self.execute(f"{self.change(session)}; {fault}", **options)
+        assert reply.is_error and "State restored to" in reply.text, reply
+        return reply.text
 
-    def execute(self, code: str, **options: Any) -> tuple[bool, str]:
-        self.calls += 1
-        reply = self.agent.call("execute_ipython_cell", code=code, session=self.handle, **options)
-        return reply.is_error, reply.text
+    def execute(self, code: str, **options: Any) -> Reply:
+        return self.call("execute_ipython_cell", code=code, **options)
 
     def succeeds(self, tool: str, **arguments: Any) -> bool:
+        return not self.call(tool, **arguments).is_error
+
+    def call(self, tool: str, **arguments: Any) -> Reply:
         self.calls += 1
-        return not self.agent.call(tool, session=self.handle, **arguments).is_error
+        reply = self.agent.call(tool, session=self.handle, **arguments)
+        self.reports += re.findall("State restored to .*", f"{reply.text}\n{reply.notes}")
+        return reply

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from random import Random
 
+from .background import FLAGS, BackgroundWalk
 from .client import Agent
 from .measure import table, takeback
 from .model import UNDO_STEPS, Walk
@@ -13,8 +14,8 @@ CALLS = int(os.environ.get("SOAK_CALLS", 100_000))
 
 
 def main() -> None:
-    with takeback() as agent:
-        walk = Walk(agent, Random(0), slow_faults=1)
+    with takeback(*FLAGS) as agent:
+        walk = BackgroundWalk(agent, Random(0), slow_faults=1)
         rows = ([walk.calls, *use] for use in soak(walk, CALLS, 5))
         table("Soak", ["Calls", "Processes", "Descriptors", "Server KB", "All KB (PSS)"], rows)
         print(f"\n{', '.join(f'{name} {count}' for name, count in walk.counts.most_common())}")

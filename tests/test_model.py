@@ -1,10 +1,12 @@
 """Random sequences of calls, checked against a simple model."""
 
 import random
+from functools import partial
 
 import pytest
 from file_walk import FileWalk
 
+from bench.background import FLAGS, KINDS, QUICK_FAULTS, SLOW_FAULTS, BackgroundWalk
 from bench.model import Walk
 
 
@@ -14,6 +16,17 @@ def test_the_session_always_agrees_with_the_model(agent, seed):
     for _ in range(250):
         walk.step()
     assert len(walk.counts) >= 10
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_background_work_is_never_repeated_and_costs_no_cell(launch, kind):
+    walk = BackgroundWalk(launch(*FLAGS), random.Random(kind))
+    for deed in (*QUICK_FAULTS, *SLOW_FAULTS):
+        walk.do(partial(walk.start_writer, kind=kind))
+        walk.do(partial(walk.fault, kind=kind, deed=deed))
+        for _ in range(25):
+            walk.step()
+    assert walk.effects
 
 
 @pytest.mark.parametrize("seed", range(4))
