@@ -42,6 +42,14 @@ def unpack(response):
         return {member.name: archive.extractfile(member).read() for member in archive}
 
 
+def test_each_file_that_an_archive_replaces_is_set_aside(serve):
+    server = serve()
+    server.request("POST", "/directories/d", content=pack({"a": b"old", "b": b"same"}))
+    sent = server.request("POST", "/directories/d", content=pack({"a": b"new", "b": b"same"}))
+    [(name, copy)] = sent.json()["set_aside"].items()
+    assert (name, server.request("GET", f"/files/{copy}").text) == ("a", "old")
+
+
 def test_a_folder_goes_in_and_comes_out(server, workspace):
     (workspace / "data").mkdir()
     (workspace / "data/there").write_text("before")

@@ -64,6 +64,14 @@ def backdate(*paths, days):
         os.utime(path, (time.time() - days * DAY,) * 2)
 
 
+def on_a_small_disk(folder, size, workspace, host):
+    """A server for which `folder` is a file system of that size."""
+    mount = f'mount -t tmpfs -o size={size} small "$0" && exec "$@"'
+    small_disk = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", mount, folder]
+    flags = ["--python", sys.executable, "--workspace", workspace, "--allowed-dir", host]
+    return stdio([*small_disk, BINARY, "mcp", *flags, "--sandbox", "none"])
+
+
 def one_session(code):
     with connect(stdio([BINARY, "mcp", "--python", sys.executable])) as agent:
         agent.run(code)
@@ -151,10 +159,7 @@ def test_no_file_is_changed_before_the_journal_and_the_copies_are_flushed(host, 
 
 
 def test_on_a_full_disk_nothing_changes_and_the_error_names_the_file(workspace, host):
-    mount = 'mount -t tmpfs -o size=4m small "$0" && exec "$@"'
-    small_disk = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", mount, workspace]
-    flags = ["--python", sys.executable, "--workspace", workspace, "--sandbox", "none"]
-    with connect(stdio([*small_disk, BINARY, "mcp", *flags, "--allowed-dir", host])) as agent:
+    with connect(on_a_small_disk(workspace, "4m", workspace, host)) as agent:
         agent.run("import os; x = 1; open('a', 'w').write('old')")
         agent.ok("save_snapshot", name="s")
         code = "x = 2; open('a', 'w').write('new'); open('filler', 'wb').write(bytes(5 << 20))"
@@ -168,6 +173,17 @@ def test_on_a_full_disk_nothing_changes_and_the_error_names_the_file(workspace, 
         assert agent.run("os.remove('filler'); x, open('a').read()") == "(2, 'new')"
         agent.ok("undo", steps=2, files=True)
         assert agent.run("x, open('a').read()") == "(1, 'old')"
+
+
+def test_a_file_stays_if_the_data_folder_has_no_room_for_its_copy(data, workspace, host):
+    (data / "set-aside").mkdir(parents=True)
+    (workspace / "large").write_bytes(bytes(2 << 20))
+    with connect(on_a_small_disk(data / "set-aside", "1m", workspace, host)) as agent:
+        text = agent.error("upload_file", relpath="large", local_path=str(host / "a.txt"))
+        assert "could not be set aside" in text and "left as it was" in text
+        agent.run("open('large', 'ab').write(b'more')")
+        assert "set aside: large (2M)" in agent.error("undo", files=True)
+        assert (workspace / "large").read_bytes() == bytes(2 << 20) + b"more"
 
 
 def test_a_journal_of_format_1_and_copies_in_the_workspace_still_open(launch, workspace):

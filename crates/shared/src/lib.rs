@@ -3,6 +3,7 @@
 #[cfg(unix)]
 pub mod entry;
 pub mod paths;
+pub mod replace;
 pub mod set_aside;
 pub mod text;
 

@@ -2,12 +2,16 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
 use std::time::SystemTime;
 
 /// Past this many paths, one flush of the whole file system is quicker than one for each.
 const MAX_SINGLE_FLUSHES: usize = 64;
+
+/// Copies of files leave this much of a disk free, or a twentieth of a small disk.
+const RESERVE: u64 = 64 << 20;
 
 /// Something that is about to be replaced or removed.
 pub enum Original {
@@ -111,6 +115,16 @@ pub fn flush(paths: &[PathBuf], open: impl Fn(&Path) -> io::Result<File>) -> io:
         }
     }
     Ok(())
+}
+
+/// How much more free space the disk of `file` would need to take `bytes` of copies.
+pub fn lacking_space(file: impl AsFd, bytes: u64) -> u64 {
+    // Some network file systems give no figures.
+    let disk = rustix::fs::fstatvfs(file).ok().filter(|disk| bytes > 0 && disk.f_blocks > 0);
+    disk.map_or(0, |disk| {
+        let [free, all] = [disk.f_bavail, disk.f_blocks].map(|n| n.saturating_mul(disk.f_frsize));
+        bytes.saturating_add(RESERVE.min(all / 20)).saturating_sub(free)
+    })
 }
 
 /// Whether the two have the same bytes from where each stands to its end.

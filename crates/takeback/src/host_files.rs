@@ -1,14 +1,14 @@
 //! Which files on the host a tool may read or write, and streaming to and from them.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Seek, Write};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use takeback_shared::paths::resolve;
-use takeback_shared::set_aside::{Batch, same_bytes};
-use tempfile::NamedTempFile;
+use takeback_shared::replace::{self, Opened};
+use takeback_shared::set_aside::Batch;
 
 #[derive(Clone)]
 pub(crate) struct HostFiles {
@@ -23,11 +23,9 @@ pub(crate) struct HostFiles {
 
 /// A file that takes its target's place when it is finished, and vanishes if it is not.
 pub(crate) struct Replacement {
-    file: NamedTempFile,
-    target: PathBuf,
+    new: replace::Replacement,
     shown: PathBuf,
     set_aside: PathBuf,
-    _folder: File,
 }
 
 pub(crate) struct Written {
@@ -94,10 +92,11 @@ impl HostFiles {
             _ => anyhow!("Cannot read {path}: {error}"),
         };
         ensure!(fs::metadata(&resolved).map_err(describe)?.is_file(), "Not a file: {path}");
-        let file = open_without_waiting(&resolved).map_err(describe)?;
-        ensure!(file.metadata()?.is_file(), "Not a file: {path}");
-        self.judge(&real_path(&file, &resolved), path, Direction::Upload)?;
-        Ok(file)
+        let opened = Opened::new(&resolved).map_err(describe)?;
+        ensure!(opened.file.metadata()?.is_file(), "Not a file: {path}");
+        // An allowed folder may be the workspace, where a cell can swap a path for a symlink.
+        self.judge(&opened.real_path()?, path, Direction::Upload)?;
+        Ok(opened.file)
     }
 
     /// Says whether [`Self::replace`] would be allowed, and makes nothing.
@@ -123,22 +122,12 @@ impl HostFiles {
             bail!("Not a file: {path}")
         };
         let cannot = || format!("Cannot write {path}");
-        let folder = fs::create_dir_all(parent)
-            .and_then(|()| open_without_waiting(parent))
-            .with_context(cannot)?;
-        self.judge(&real_path(&folder, parent).join(name), path, Direction::Download)?;
-        let through = through(&folder, parent);
-        let mut builder = tempfile::Builder::new();
-        #[cfg(unix)]
-        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-        // Its own error names a path under /proc.
-        let file = builder.prefix(".takeback-download-").tempfile_in(&through);
-        let file = file.map_err(|error| io::Error::from(error.kind())).with_context(cannot)?;
-        if let Ok(old) = fs::metadata(&shown) {
-            file.as_file().set_permissions(old.permissions()).with_context(cannot)?;
-        }
-        let (target, set_aside) = (through.join(name), self.set_aside.clone());
-        Ok(Replacement { file, target, shown, set_aside, _folder: folder })
+        let folder =
+            fs::create_dir_all(parent).and_then(|()| Opened::new(parent)).with_context(cannot)?;
+        self.judge(&folder.real_path()?.join(name), path, Direction::Download)?;
+        let new =
+            replace::Replacement::new(folder, name, ".takeback-download-").with_context(cannot)?;
+        Ok(Replacement { new, shown, set_aside: self.set_aside.clone() })
     }
 
     fn resolve(&self, path: &str, direction: Direction) -> anyhow::Result<PathBuf> {
@@ -177,7 +166,7 @@ impl HostFiles {
 
 impl Replacement {
     pub(crate) fn write(&mut self, bytes: &[u8]) -> anyhow::Result<()> {
-        let written = self.file.as_file().write_all(bytes);
+        let written = self.new.file().write_all(bytes);
         written
             .with_context(|| format!("Cannot write {}, so it is as it was", self.shown.display()))
     }
@@ -187,27 +176,14 @@ impl Replacement {
         let cannot = format!("Cannot write {}, so it is as it was", self.shown.display());
         let finish = move || {
             let set_aside = self.set_old_aside().context("it could not be set aside")?;
-            self.file.persist(&self.target).map_err(|failure| failure.error)?;
-            // Until here, the target's path leads through this descriptor.
-            drop(self._folder);
+            self.new.finish()?;
             anyhow::Ok(Written { path: self.shown, set_aside })
         };
         tokio::task::spawn_blocking(finish).await?.context(cannot)
     }
 
     fn set_old_aside(&self) -> io::Result<Option<PathBuf>> {
-        let mut old = match open_without_waiting(&self.target) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            old => old?,
-        };
-        let mut new = self.file.as_file();
-        // After a loss of power, the name must lead to one whole file or the other.
-        new.sync_data()?;
-        new.rewind()?;
-        if same_bytes(&old, new)? {
-            return Ok(None);
-        }
-        old.rewind()?;
+        let Some(mut old) = self.new.displaced()? else { return Ok(None) };
         let (name, found) = (self.shown.iter().skip(1).collect::<PathBuf>(), old.metadata()?);
         let mut batch = Batch::new(&self.set_aside)?;
         batch.add_file(&name, found.mode(), found.modified().ok(), |copy| {
@@ -221,28 +197,5 @@ pub(crate) fn expand(path: &Path) -> std::io::Result<PathBuf> {
     match (path.strip_prefix("~"), std::env::home_dir()) {
         (Ok(rest), Some(home)) => Ok(home.join(rest)),
         _ => std::path::absolute(path),
-    }
-}
-
-/// An allowed folder may be the workspace, where a cell can swap a path for a symlink or a pipe
-/// after it was judged. These three work on what was really opened.
-fn open_without_waiting(path: &Path) -> std::io::Result<File> {
-    let mut options = File::options();
-    #[cfg(unix)]
-    std::os::unix::fs::OpenOptionsExt::custom_flags(
-        &mut options,
-        (rustix::fs::OFlags::NONBLOCK | rustix::fs::OFlags::NOFOLLOW).bits() as i32,
-    );
-    options.read(true).open(path)
-}
-
-fn real_path(file: &File, opened_as: &Path) -> PathBuf {
-    fs::read_link(through(file, opened_as)).unwrap_or_else(|_| opened_as.to_owned())
-}
-
-fn through(file: &File, opened_as: &Path) -> PathBuf {
-    match cfg!(target_os = "linux") {
-        true => format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file)).into(),
-        false => opened_as.to_owned(),
     }
 }

@@ -3,6 +3,7 @@
 //! Both ends block, so each needs a thread of its own beside the runtime that drives the stream.
 
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -10,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
-use takeback_shared::set_aside::{Batch, Original, Originals};
+use takeback_shared::set_aside::{Batch, Original, Originals, lacking_space};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::runtime::Handle;
 
@@ -63,7 +64,8 @@ pub fn send(
     answer.map_err(io::Error::other)
 }
 
-/// Keeps what [`send`] sends in a new folder under `home`: all of it, or none.
+/// Keeps what [`send`] sends in a new folder under `home`: all of it, or none. However much
+/// is sent, it does not fill the disk.
 pub fn receive(
     runtime: &Handle,
     mut stream: impl AsyncRead + AsyncWrite + Unpin,
@@ -78,8 +80,18 @@ pub fn receive(
     })
 }
 
-fn keep(home: &Path, mut next: impl FnMut() -> io::Result<(Part, Vec<u8>)>) -> io::Result<PathBuf> {
-    let (mut batch, mut message) = (Batch::new(home)?, next()?);
+fn keep(
+    home: &Path,
+    mut receive: impl FnMut() -> io::Result<(Part, Vec<u8>)>,
+) -> io::Result<PathBuf> {
+    let (mut batch, disk) = (Batch::new(home)?, File::open(home)?);
+    let mut next = || match receive()? {
+        (_, blob) if lacking_space(&disk, blob.len() as u64) > 0 => {
+            Err(ErrorKind::StorageFull.into())
+        }
+        message => io::Result::Ok(message),
+    };
+    let mut message = next()?;
     loop {
         let (part, blob) = message;
         let path = Path::new(OsStr::from_bytes(&blob));

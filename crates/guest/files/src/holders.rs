@@ -33,7 +33,8 @@ pub(crate) fn held_for_writing(root: &Root, processes: &[i32]) -> HashSet<Inode>
     held
 }
 
-/// Reads a line such as `7f00-7f10 rw-s 00000000 fe:00 1234    /app/data.bin`.
+/// Reads a line such as `7f00-7f10 rw-s 00000000 fe:00 1234    /app/data.bin`. The `procfs` crate
+/// would give up on the whole file at one path that is not UTF-8.
 fn shared_mapping(line: &[u8]) -> Option<(Inode, &Path)> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let [_, b'w', _, b's'] = fields.nth(1)? else { return None };

@@ -13,15 +13,13 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use rustix::fs::{self, FallocateFlags, Mode, OFlags};
 use takeback_shared::lock;
+use takeback_shared::set_aside::lacking_space;
 use takeback_wire::Gap;
 
 use crate::root::Root;
 
 const CHUNK: u64 = 256 << 10;
 const BLOCK: u64 = 4 << 10;
-
-/// The history leaves this much of the disk to the cells, or a twentieth of a small disk.
-const RESERVE: u64 = 64 << 20;
 
 #[derive(Debug)]
 pub(crate) struct Store {
@@ -54,10 +52,7 @@ impl Store {
     }
 
     pub(crate) fn is_disk_full(&self) -> bool {
-        fs::fstatvfs(&*self.root).is_ok_and(|disk| {
-            let bytes = |blocks: u64| blocks.saturating_mul(disk.f_frsize);
-            bytes(disk.f_bavail) < RESERVE.min(bytes(disk.f_blocks) / 20)
-        })
+        lacking_space(&*self.root, 1) > 0
     }
 
     /// Copies `size` bytes of `source`, sharing what it can with `base`. Before it stores anything

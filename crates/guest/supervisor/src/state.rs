@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use takeback_wire::{Label, SnapshotError};
 
-use crate::files::Moment;
+use crate::files::FilePoint;
 use crate::frozen::{Frozen, Pin, Ready};
 
 #[derive(Clone)]
@@ -18,7 +18,7 @@ pub(crate) struct State {
     /// Given to each clone. It lets every reset share the one clean start.
     pub seed: Option<u64>,
     /// None for the clean start, since a reset keeps the files.
-    pub files: Option<Moment>,
+    pub files: Option<FilePoint>,
 }
 
 /// A state whose snapshot is not dropped to free memory.

@@ -1,13 +1,19 @@
 //! Streams files into and out of the workspace.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Write};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::PathBuf;
 
-use takeback_wire::{Access, CHUNK_BYTES, Channel, Chunk, Event, Overwrite, Refusal, Uploaded};
+use takeback_shared::replace::Replacement;
+use takeback_shared::set_aside::Original;
+use takeback_wire::{
+    Access, CHUNK_BYTES, Channel, Chunk, Event, FileInfo, Overwrite, Refusal, Uploaded,
+};
 
 use super::context::Context;
-use super::workspace::{Workspace, file_info};
+use super::files::SetAside;
+use super::workspace::Workspace;
 
 pub(super) async fn upload(
     context: &Context,
@@ -63,10 +69,36 @@ async fn receive(
             (Chunk::Failed(reason), _) => return Err(cannot(io::Error::other(reason))),
         }
     }
-    let (name, set_aside) = (replacement.name.clone(), context.files.set_aside.clone());
-    let finish = move || replacement.finish(overwrite, &set_aside);
-    let uploaded = context.files.write_from_outside(name, finish).await.map_err(cannot)?;
-    uploaded.ok_or_else(|| Refusal::FileChanged { path: path.to_owned() })
+    let (name, set_aside) = (context.workspace.relative(path), context.files.set_aside.clone());
+    let work = context
+        .files
+        .write_from_outside(name.clone(), move || finish(replacement, name, overwrite, &set_aside));
+    work.await.map_err(cannot)?.ok_or_else(|| Refusal::FileChanged { path: path.to_owned() })
+}
+
+/// Blocks. None if the target is not the file that `overwrite` expects.
+fn finish(
+    new: Replacement,
+    name: PathBuf,
+    overwrite: Overwrite,
+    keep: &SetAside,
+) -> io::Result<Option<Uploaded>> {
+    let old = match overwrite {
+        Overwrite::SetAside => new.displaced()?,
+        Overwrite::IfUnchanged(old) if old == new.old_metadata().map(file_info) => None,
+        Overwrite::IfUnchanged(_) => return Ok(None),
+    };
+    let kept = old.map(|old| keep(&mut std::iter::once(Ok((name.clone(), Original::File(old))))));
+    let cannot = |error| io::Error::other(format!("it could not be set aside: {error}"));
+    let set_aside = kept.transpose().map_err(cannot)?.map(|folder| folder.join(name));
+    let info = file_info(new.file().metadata()?);
+    new.finish().map(|()| Some(Uploaded { info, set_aside }))
+}
+
+fn file_info(found: Metadata) -> FileInfo {
+    let modified_nanoseconds =
+        found.mtime().saturating_mul(1_000_000_000).saturating_add(found.mtime_nsec());
+    FileInfo { size: found.len(), modified_nanoseconds, inode: found.ino() }
 }
 
 /// Sends the file as long as it was at the start, however it grows.
@@ -76,7 +108,7 @@ async fn send(
     length: Option<u64>,
     channel: &mut Channel,
 ) -> io::Result<()> {
-    let info = file_info(&file.metadata()?);
+    let info = file_info(file.metadata()?);
     channel.sender.send(&Event::Answer(info), &[]).await?;
     let end = offset.saturating_add(length.unwrap_or(u64::MAX)).min(info.size);
     let mut buffer = vec![0; CHUNK_BYTES];

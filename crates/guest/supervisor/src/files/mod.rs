@@ -10,7 +10,7 @@ use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 
 use takeback_files::{History, Options};
-pub(super) use takeback_files::{Point as Moment, SetAside};
+pub(super) use takeback_files::{Point as FilePoint, SetAside};
 use takeback_shared::lock;
 use takeback_wire::{
     FileChanges, FileNote, Link, Loss, Restored, Settings, Shortfall, Unavailable,
@@ -62,11 +62,15 @@ impl Files {
         Author { files: self.clone(), id, is_writing: false }
     }
 
-    pub(super) async fn now(&self) -> Moment {
+    pub(super) async fn now(&self) -> FilePoint {
         self.inline_if_quiet(History::point).await
     }
 
-    pub(super) async fn between(&self, old: Option<Moment>, new: Option<Moment>) -> FileChanges {
+    pub(super) async fn between(
+        &self,
+        old: Option<FilePoint>,
+        new: Option<FilePoint>,
+    ) -> FileChanges {
         let Some((old, new)) = old.zip(new) else { return FileChanges::default() };
         self.on_thread(move |history| summary::diff(history.between(&old, &new))).await
     }
@@ -115,14 +119,14 @@ impl Files {
 
 impl Author {
     /// Until `end`, changes are this branch's. Returns the moment before them.
-    pub(super) async fn begin(&mut self) -> Moment {
+    pub(super) async fn begin(&mut self) -> FilePoint {
         let id = self.id;
         self.is_writing = true;
         self.files.inline_if_quiet(move |history| history.begin(id)).await
     }
 
     /// Returns the moment after the changes, and notes on what the history could not keep.
-    pub(super) async fn end(&mut self) -> Option<(Moment, Vec<FileNote>)> {
+    pub(super) async fn end(&mut self) -> Option<(FilePoint, Vec<FileNote>)> {
         if !std::mem::take(&mut self.is_writing) {
             return None;
         }
@@ -132,7 +136,7 @@ impl Author {
     }
 
     /// The disk space that a restore to `moment` lacks, if it lacks any.
-    pub(super) async fn shortfall(&self, moment: Moment) -> Option<Shortfall> {
+    pub(super) async fn shortfall(&self, moment: FilePoint) -> Option<Shortfall> {
         let (id, (workspace, copies)) = (self.id, self.files.folders.clone());
         let measure = move |history: &History| {
             set_aside::shortfall(history.space_needed(id, &moment).ok()?, &workspace, &copies)
@@ -140,7 +144,7 @@ impl Author {
         self.files.on_thread(measure).await
     }
 
-    pub(super) async fn restore(&self, moment: Moment) -> Vec<FileNote> {
+    pub(super) async fn restore(&self, moment: FilePoint) -> Vec<FileNote> {
         let (id, target) = (self.id, moment.clone());
         let restore = move |history: &History| history.restore(id, &target).map(summary::restored);
         match self.files.on_thread(restore).await {
@@ -153,7 +157,7 @@ impl Author {
     }
 
     /// Adds the files that differ from `moment` to what was not restored.
-    pub(super) async fn name_differences(&self, moment: Moment, restored: &mut Restored) {
+    pub(super) async fn name_differences(&self, moment: FilePoint, restored: &mut Restored) {
         let id = self.id;
         match self.files.inline_if_quiet(move |history| history.since(id, &moment)).await {
             Ok(differences) => {

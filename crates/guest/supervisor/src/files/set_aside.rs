@@ -1,5 +1,6 @@
 //! The way to the folder of set-aside copies, which cells can read and cannot change.
 
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
@@ -9,6 +10,7 @@ use landlock::{
     path_beneath_rules,
 };
 use takeback_files::{SetAside, SpaceNeeded};
+use takeback_shared::set_aside::lacking_space;
 use takeback_wire::set_aside::{receive, send};
 use takeback_wire::{CHUNK_BYTES, Header, Link, Sender, SetAsideFolder, Shortfall, StreamKind};
 use tokio::runtime::Handle;
@@ -24,13 +26,7 @@ pub(super) fn connect(folder: &SetAsideFolder, host: Link) -> io::Result<SetAsid
 /// None if the disks have room for a restore.
 pub(super) fn shortfall(needed: SpaceNeeded, workspace: &Path, copies: &Path) -> Option<Shortfall> {
     let device = |path: &Path| rustix::fs::stat(path).ok().map(|found| found.st_dev);
-    let lacking = |path: &Path, bytes: u64| match rustix::fs::statvfs(path) {
-        // Some network file systems give no figures.
-        Ok(disk) if disk.f_blocks > 0 => {
-            bytes.saturating_sub(disk.f_bavail.saturating_mul(disk.f_frsize))
-        }
-        _ => 0,
-    };
+    let lacking = |path: &Path, bytes| File::open(path).map_or(0, |at| lacking_space(at, bytes));
     let bytes = if device(workspace) == device(copies) {
         lacking(workspace, needed.in_workspace + needed.set_aside)
     } else {
