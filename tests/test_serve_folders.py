@@ -42,8 +42,7 @@ def unpack(response):
         return {member.name: archive.extractfile(member).read() for member in archive}
 
 
-def test_each_file_that_an_archive_replaces_is_set_aside(serve):
-    server = serve()
+def test_each_file_that_an_archive_replaces_is_set_aside(server):
     server.request("POST", "/directories/d", content=pack({"a": b"old", "b": b"same"}))
     sent = server.request("POST", "/directories/d", content=pack({"a": b"new", "b": b"same"}))
     [(name, copy)] = sent.json()["set_aside"].items()
