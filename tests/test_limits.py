@@ -105,6 +105,15 @@ def test_shared_memory_counts_once_and_an_earlier_cells_stays(launch):
     assert agent.run("len(open('/proc/sysvipc/shm').readlines()) - 1") == "2"
 
 
+def test_memory_that_a_restore_cannot_free_ends_no_later_cell(launch):
+    agent = start(launch, "--memory", "256M")
+    agent.run("file = os.memfd_create('earlier')")
+    assert "Out of memory" in agent.fail("for _ in range(512): os.write(file, bytes(MB))\nstay()")
+    assert agent.run("time.sleep(0.1); kept") == "1"
+    agent.run("os.close(file)")
+    agent.run("x = fill(100)")
+
+
 def test_of_two_branches_only_the_one_that_grows_is_ended(launch, workspace):
     agent = start(launch, "--memory", "512M")
     branch = agent.ok("fork_session").json["session"]

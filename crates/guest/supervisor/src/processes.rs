@@ -102,7 +102,10 @@ impl Processes {
     }
 
     pub(super) fn track_frozen(&self, pid: i32) {
-        self.frozen.borrow_mut().insert(pid);
+        // If it has been reaped already, its pid will be another's.
+        if Pid::from_raw(pid).is_some_and(|pid| rustix::process::test_kill_process(pid).is_ok()) {
+            self.frozen.borrow_mut().insert(pid);
+        }
     }
 
     pub(super) fn frozen_pids(&self) -> HashSet<i32> {

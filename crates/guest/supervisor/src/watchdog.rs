@@ -146,12 +146,10 @@ impl Watchdog {
                 Some(Remedy::End(pid)) => {
                     let running = self.processes.running();
                     let Some(culprit) = running.iter().find(|each| each.pid == pid) else { return };
-                    self.sampler.borrow_mut().floor = memory::total(&holders);
                     self.processes.kernel(pid).inspect(|kernel| kernel.note_grower());
                     self.end(culprit.kernel, Limit::Memory { bytes: self.memory_limit }).await;
-                    self.sampler.borrow_mut().growth.clear();
                     self.measure_once().await;
-                    return;
+                    return self.sampler.borrow_mut().start_afresh();
                 }
             }
         }

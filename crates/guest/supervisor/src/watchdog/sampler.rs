@@ -82,6 +82,12 @@ impl Sampler {
         }
     }
 
+    /// Comes after a process was ended for memory. What is still in use is nobody's growth.
+    pub(super) fn start_afresh(&mut self) {
+        self.floor = self.bound;
+        self.growth.clear();
+    }
+
     /// Whether a measure could find a process to end.
     pub(super) fn may_have_passed_memory(&self) -> bool {
         self.bound > self.limits.memory_bytes + ALLOWANCE_BYTES
