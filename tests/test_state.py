@@ -65,7 +65,7 @@ def test_a_segfault_names_the_signal_the_line_and_the_state(agent):
     [
         ("os._exit(0)", "status 0"),
         ("raise SystemExit(3)", "SystemExit: 3"),
-        ("exit(2)", "SystemExit: 2"),
+        ("sys.exit('why')", "SystemExit: why"),
         ("os.abort()", "SIGABRT"),
         ("os.kill(os.getpid(), 9)", "SIGKILL"),
         ("os.killpg(0, 9)", "SIGKILL"),
