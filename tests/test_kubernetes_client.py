@@ -8,6 +8,7 @@ import struct
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import cycle
 
@@ -40,6 +41,7 @@ class ApiServer(BaseHTTPRequestHandler):
 
     def do_POST(self):
         pod = self.body()
+        self.server.creations.append(time.monotonic())
         if self.server.busy_answers:
             self.server.busy_answers -= 1
             return self.answer(429, {"code": 429, "message": "too many requests"})
@@ -110,7 +112,7 @@ def api():
     with ThreadingHTTPServer(("127.0.0.1", 0), ApiServer) as server:
         server.pods, server.messages, server.logins, server.busy_answers = [], [], set(), 0
         server.ended, server.deleted = threading.Event(), threading.Event()
-        server.is_quiet = False
+        server.is_quiet, server.creations = False, []
         threading.Thread(target=server.serve_forever, args=[0.02]).start()
         yield server
         server.ended.set()
@@ -142,10 +144,11 @@ def test_a_pod_of_another_wire_version_is_refused_and_removed(launch_pod, api):
     eventually(api.deleted.is_set)
 
 
-def test_a_busy_api_server_is_asked_again(launch_pod, api):
+def test_a_busy_api_server_is_asked_again_after_the_time_that_it_names(launch_pod, api):
     api.busy_answers = 2
     assert "version 999" in launch_pod({}).fail("1")
-    assert (api.busy_answers, len(api.pods)) == (0, 1)
+    first, _, last = api.creations
+    assert last - first >= 2
 
 
 def test_an_attached_pod_that_is_quiet_is_sent_empty_data_frames(launch_pod, api):

@@ -243,7 +243,7 @@ def test_an_index_with_tls_is_trusted_as_the_hosts_pip_trusts_it(start, listen, 
     index = listen(tls=tls)
     publish(index, index, scheme="https")
     url, other = f"https://{index.host}/simple/", {"PIP_CERT": str(tmp_path / "other.pem")}
-    assert "set pip's `cert`" in install(start(url, **other), "uv").notes
+    assert "set pip's `cert`" in install(start(url, **other)).notes
     for pip in [{"PIP_CERT": str(tmp_path / "ca.pem")}, {**other, "PIP_TRUSTED_HOST": "127.0.0.1"}]:
         assert install(start(url, **pip), "uv").text == "1.0+cpu"
 

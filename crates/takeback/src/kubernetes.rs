@@ -41,7 +41,7 @@ pub(crate) fn backend(
     settings: Settings,
 ) -> anyhow::Result<Kubernetes> {
     let patch = flags.kubernetes_pod_patch.as_deref().map(PodSettings::read_patch).transpose()?;
-    let choices = PodSettings {
+    let pod_settings = PodSettings {
         image: image.context(
             "--sandbox kubernetes needs --container-tag: an image made by `takeback build`, \
              where the cluster can pull it",
@@ -51,7 +51,7 @@ pub(crate) fn backend(
         disk: flags.kubernetes_disk,
         patch: patch.unwrap_or_else(|| serde_json::json!({})),
     };
-    Ok(Kubernetes::new(cluster, settings, choices))
+    Ok(Kubernetes::new(cluster, settings, pod_settings))
 }
 
 pub(crate) fn object_name(text: &str) -> Result<String, String> {

@@ -51,7 +51,7 @@ pub unsafe extern "C" fn getaddrinfo(
     };
     let wants_lookup = ours.flags & AI_NUMERICHOST == 0 && libc::proxy_port().is_some();
     let Some(address) =
-        name.filter(|name| wants_lookup && is_outside(name)).and_then(names::stand_in)
+        name.filter(|name| wants_lookup && is_outside(name)).and_then(names::placeholder)
     else {
         // SAFETY: these are the caller's own arguments.
         return unsafe { real(node, service, hints, results) };

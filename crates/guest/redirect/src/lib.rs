@@ -1,7 +1,7 @@
 //! Sends the TCP connections of programs in the sandbox through its proxy.
 //!
 //! A database client knows nothing of proxies, and the sandbox has no route out and no DNS. So this
-//! library is preloaded in place of libc's `getaddrinfo` and `connect`: a name gets a stand-in
+//! library is preloaded in place of libc's `getaddrinfo` and `connect`: a name gets a placeholder
 //! address, and a connection is opened through SOCKS5. It needs no privilege, so it works on every
 //! back end. It guards nothing: a program that avoids it has no network at all.
 

@@ -1,4 +1,4 @@
-//! Stand-in addresses for names, from the reserved block 240.0.0.0/20.
+//! Placeholder addresses for names, from the reserved block 240.0.0.0/20.
 //!
 //! The table takes no lock, since a process may fork or be frozen at any point.
 
@@ -9,16 +9,16 @@ use core::sync::atomic::{AtomicU8, AtomicUsize};
 pub(crate) const MAX_NAME: usize = 255;
 
 /// `None` if the name is too long or the table is full.
-pub(crate) fn stand_in(name: &[u8]) -> Option<Ipv4Addr> {
+pub(crate) fn placeholder(name: &[u8]) -> Option<Ipv4Addr> {
     let length = u8::try_from(name.len()).ok()?;
     let known = TABLE
         .iter()
         .take(USED.load(Relaxed))
-        .position(|slot| slot.letters().eq(name.iter().copied()));
+        .position(|slot| slot.bytes().eq(name.iter().copied()));
     let place = known.unwrap_or_else(|| USED.fetch_add(1, Relaxed));
     let slot = TABLE.get(place)?;
     if known.is_none() {
-        slot.name.iter().zip(name).for_each(|(cell, letter)| cell.store(*letter, Relaxed));
+        slot.name.iter().zip(name).for_each(|(cell, byte)| cell.store(*byte, Relaxed));
         slot.length.store(length, Release);
     }
     Some(Ipv4Addr::from_bits(FIRST + place as u32))
@@ -28,7 +28,7 @@ pub(crate) fn stand_in(name: &[u8]) -> Option<Ipv4Addr> {
 pub(crate) fn name_of(address: IpAddr) -> Option<impl ExactSizeIterator<Item = u8>> {
     let IpAddr::V4(address) = address.to_canonical() else { return None };
     let slot = TABLE.get(address.to_bits().checked_sub(FIRST)? as usize)?;
-    Some(slot.letters()).filter(|letters| letters.len() > 0)
+    Some(slot.bytes()).filter(|bytes| bytes.len() > 0)
 }
 
 const FIRST: u32 = Ipv4Addr::new(240, 0, 0, 1).to_bits();
@@ -44,7 +44,7 @@ struct Slot {
 }
 
 impl Slot {
-    fn letters(&self) -> impl ExactSizeIterator<Item = u8> {
+    fn bytes(&self) -> impl ExactSizeIterator<Item = u8> {
         self.name.iter().take(self.length.load(Acquire).into()).map(|cell| cell.load(Relaxed))
     }
 }

@@ -13,13 +13,15 @@ pub(crate) fn connect(socket: Socket, proxy_port: u16, target: SocketAddr) -> Re
     handshake(socket, proxy_port, target).inspect_err(|_| socket.disconnect())
 }
 
-/// In milliseconds, and longer than the proxy itself tries.
-const PATIENCE: i32 = 35_000;
+/// Longer than the proxy itself tries.
+const TIMEOUT_MILLISECONDS: i32 = 35_000;
 
 fn handshake(socket: Socket, proxy_port: u16, target: SocketAddr) -> Result<(), Errno> {
     let proxy = RawAddress::loopback(proxy_port, target.is_ipv6());
     while let Err(error) = socket.connect(proxy.bytes()) {
-        if ![EINPROGRESS, EALREADY, EINTR].contains(&error) || socket.wait(POLLOUT, PATIENCE) == 0 {
+        if ![EINPROGRESS, EALREADY, EINTR].contains(&error)
+            || socket.wait(POLLOUT, TIMEOUT_MILLISECONDS) == 0
+        {
             return Err(ENETUNREACH);
         }
     }
@@ -42,7 +44,7 @@ fn handshake(socket: Socket, proxy_port: u16, target: SocketAddr) -> Result<(), 
     while !missing.is_empty() {
         match socket.receive(missing) {
             Ok(count @ 1..) => missing = missing.get_mut(count..).unwrap_or_default(),
-            Err(EAGAIN) if socket.wait(POLLIN, PATIENCE) == 0 => return Err(ETIMEDOUT),
+            Err(EAGAIN) if socket.wait(POLLIN, TIMEOUT_MILLISECONDS) == 0 => return Err(ETIMEDOUT),
             Err(EAGAIN | EINTR) => {}
             _ => return Err(ENETUNREACH),
         }

@@ -25,14 +25,14 @@ const OUTPUT: u8 = 1;
 const CHUNK_BYTES: usize = 128 << 10;
 
 /// Pings keep load balancers from closing a quiet connection, and show up a dead one.
-const PING_EVERY: Duration = Duration::from_secs(20);
-const SILENCE_LIMIT: Duration = Duration::from_secs(70);
+const PING_INTERVAL: Duration = Duration::from_secs(20);
+const READ_TIMEOUT: Duration = Duration::from_secs(70);
 
 pub(super) struct Connection {
     pub reader: BufReader<ReadHalf<DuplexStream>>,
     pub writer: WriteHalf<DuplexStream>,
     pub variables: BTreeMap<String, String>,
-    /// Dropping it closes the connection. It returns what the command complained of.
+    /// Dropping it closes the connection. It returns the command's error output.
     pub relay: AbortOnDropHandle<String>,
 }
 
@@ -65,14 +65,14 @@ impl Connection {
 async fn relay(socket: Socket, stream: DuplexStream, api: Arc<Api>, pod: Pod) -> String {
     let (sink, messages) = socket.split();
     let (reader, writer) = tokio::io::split(stream);
-    let mut complaint = Vec::new();
+    let mut errors = Vec::new();
     tokio::select! {
         _ = send(reader, sink) => {}
-        _ = receive(messages, writer, &mut complaint) => {}
+        _ = receive(messages, writer, &mut errors) => {}
         // A deleted pod runs on for a while, and one on a dead node never closes its stream.
         () = end_of(&api, pod) => {}
     }
-    String::from_utf8_lossy(&complaint).trim().to_owned()
+    String::from_utf8_lossy(&errors).trim().to_owned()
 }
 
 async fn send(
@@ -80,7 +80,7 @@ async fn send(
     mut sink: SplitSink<Socket, Message>,
 ) -> anyhow::Result<()> {
     let mut buffer = vec![INPUT; 1 + CHUNK_BYTES];
-    let mut pings = interval(PING_EVERY);
+    let mut pings = interval(PING_INTERVAL);
     loop {
         let message = tokio::select! {
             _ = pings.tick() => {
@@ -100,13 +100,13 @@ async fn send(
 async fn receive(
     mut messages: SplitStream<Socket>,
     mut writer: WriteHalf<DuplexStream>,
-    complaint: &mut Vec<u8>,
+    errors: &mut Vec<u8>,
 ) -> anyhow::Result<()> {
-    while let Some(message) = timeout(SILENCE_LIMIT, messages.next()).await? {
+    while let Some(message) = timeout(READ_TIMEOUT, messages.next()).await? {
         let Message::Binary(bytes) = message? else { continue };
         match bytes.split_first() {
             Some((&OUTPUT, data)) => writer.write_all(data).await?,
-            Some((_, text)) => complaint.extend(text.iter().take(1000 - complaint.len())),
+            Some((_, text)) => errors.extend(text.iter().take(1000 - errors.len())),
             None => {}
         }
     }

@@ -25,7 +25,7 @@ use tokio_util::task::TaskTracker;
 
 use self::api::Api;
 use self::connection::Connection;
-use self::pod::{Pod, START_LIMIT, State};
+use self::pod::{Pod, START_TIMEOUT, State};
 pub use self::specification::PodSettings;
 use crate::guest::Places;
 use crate::{
@@ -34,7 +34,7 @@ use crate::{
 };
 
 /// How long a pod that is said to be running may fail to answer.
-const ATTACH_LIMIT: Duration = Duration::from_secs(30);
+const ATTACH_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// One namespace of a cluster.
 #[derive(Clone)]
@@ -47,7 +47,7 @@ pub struct Cluster {
 pub struct Kubernetes {
     cluster: Cluster,
     settings: Settings,
-    choices: PodSettings,
+    pod_settings: PodSettings,
     index: PackageIndex,
     removals: TaskTracker,
     sweeping: Arc<Semaphore>,
@@ -81,9 +81,9 @@ impl Cluster {
 }
 
 impl Kubernetes {
-    pub fn new(cluster: Cluster, settings: Settings, choices: PodSettings) -> Self {
+    pub fn new(cluster: Cluster, settings: Settings, pod_settings: PodSettings) -> Self {
         let (removals, sweeping) = (TaskTracker::new(), Arc::new(Semaphore::new(1)));
-        Self { cluster, settings, choices, index: PackageIndex::of_host(), removals, sweeping }
+        Self { cluster, settings, pod_settings, index: PackageIndex::of_host(), removals, sweeping }
     }
 
     /// Without an `idle` time, the pod goes with the connection.
@@ -133,7 +133,7 @@ impl Kubernetes {
         let api = &self.cluster.api;
         let name = specification::name(address);
         let key = uuid::Uuid::new_v4().simple().to_string();
-        let wanted = specification::pod(address, &key, idle, &self.settings, &self.choices);
+        let wanted = specification::pod(address, &key, idle, &self.settings, &self.pod_settings);
         for attempt in 0..10 {
             match api.get(&name).await? {
                 Some(pod) if pod.is_over() => api.delete(&name, Some(pod.uid())).await?,
@@ -156,7 +156,7 @@ impl Kubernetes {
         report: &Report,
     ) -> anyhow::Result<anyhow::Result<Connection>> {
         let api = &self.cluster.api;
-        let start_by = Instant::now() + START_LIMIT;
+        let start_by = Instant::now() + START_TIMEOUT;
         let mut attach_by = None;
         loop {
             let next = match pod.state() {
@@ -169,9 +169,9 @@ impl Kubernetes {
                     next?
                 }
                 State::Running => {
-                    let limit = *attach_by.get_or_insert(Instant::now() + ATTACH_LIMIT);
+                    let limit = *attach_by.get_or_insert(Instant::now() + ATTACH_TIMEOUT);
                     let opening = Connection::open(api, &pod, self.certificates());
-                    match timeout(ATTACH_LIMIT, opening).await.context("it does not answer")? {
+                    match timeout(ATTACH_TIMEOUT, opening).await.context("it does not answer")? {
                         Ok(connection) => return Ok(Ok(connection)),
                         Err(error) if is_forbidden(&error) || Instant::now() > limit => {
                             return Err(error);

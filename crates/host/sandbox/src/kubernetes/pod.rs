@@ -9,7 +9,7 @@ use serde_json::Value;
 pub(super) const CONTAINER: &str = "sandbox";
 
 /// How long a pod may wait for a node and an image.
-pub(super) const START_LIMIT: Duration = Duration::from_secs(600);
+pub(super) const START_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Reasons for a container's waiting that no wait is likely to cure.
 const FATAL_REASONS: [&str; 6] = [
@@ -86,7 +86,7 @@ impl Pod {
         let created = text(&self.metadata["creationTimestamp"]).parse().unwrap_or(now);
         match self.state() {
             State::Starting(_) => {
-                now.duration_since(created).as_secs_f64() > START_LIMIT.as_secs_f64()
+                now.duration_since(created).as_secs_f64() > START_TIMEOUT.as_secs_f64()
             }
             State::Running => false,
             State::Over(_) => true,

@@ -69,7 +69,7 @@ pub(super) fn pod(
     key: &str,
     idle: Option<Duration>,
     settings: &Settings,
-    choices: &PodSettings,
+    pod_settings: &PodSettings,
 ) -> Value {
     let plan = Plan {
         walls: Walls::Container,
@@ -79,7 +79,7 @@ pub(super) fn pod(
     let residency = Residency { socket: SOCKET.into(), key_digest: digest(key), idle };
     let container = json!({
         "name": CONTAINER,
-        "image": choices.image,
+        "image": pod_settings.image,
         "command": [guest::PROGRAM, "enter-sandbox"],
         "env": [
             {"name": plan::VARIABLE, "value": json!(Task::Start(plan)).to_string()},
@@ -87,15 +87,15 @@ pub(super) fn pod(
         ],
         "resources": {
             "requests": {
-                "cpu": choices.cpus.min(0.1).to_string(),
+                "cpu": pod_settings.cpus.min(0.1).to_string(),
                 "memory": settings.memory.map(|memory| (memory / 4).to_string()),
                 // Left out, it would default to the limit, and few pods would fit on a node.
-                "ephemeral-storage": (choices.disk / 10).to_string(),
+                "ephemeral-storage": (pod_settings.disk / 10).to_string(),
             },
             "limits": {
-                "cpu": choices.cpus.to_string(),
+                "cpu": pod_settings.cpus.to_string(),
                 "memory": settings.hard_memory_limit().map(|memory| memory.to_string()),
-                "ephemeral-storage": choices.disk.to_string(),
+                "ephemeral-storage": pod_settings.disk.to_string(),
             },
         },
         "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
@@ -114,7 +114,7 @@ pub(super) fn pod(
         "kind": "Pod",
         "spec": {
             "containers": [container],
-            "runtimeClassName": choices.runtime_class,
+            "runtimeClassName": pod_settings.runtime_class,
             // A second container would have the first one's name but not its state.
             "restartPolicy": "Never",
             "terminationGracePeriodSeconds": 1,
@@ -139,7 +139,7 @@ pub(super) fn pod(
             ],
         },
     });
-    merge(&mut pod, &choices.patch);
+    merge(&mut pod, &pod_settings.patch);
     // Last, since sandboxes are found, and fenced in, by these.
     let selector = owned_by(&address.owner);
     let labels = selector.split(',').filter_map(|label| label.split_once('='));
@@ -190,9 +190,9 @@ mod tests {
     }
 
     fn patched(patch: Value) -> Value {
-        let choices =
+        let pod_settings =
             PodSettings { image: "image".into(), runtime_class: None, cpus: 2.0, disk: 100, patch };
-        pod(&address("ann", "default"), "the key", None, &Settings::default(), &choices)
+        pod(&address("ann", "default"), "the key", None, &Settings::default(), &pod_settings)
     }
 
     /// A change here would cut every running session off from the next release.

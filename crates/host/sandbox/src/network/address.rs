@@ -127,7 +127,7 @@ impl From<IpAddr> for Host {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Reach {
+pub(super) enum Scope {
     Public,
     /// Public, but of this machine, whose services may trust or be open to it alone.
     Own,
@@ -137,15 +137,15 @@ pub(super) enum Reach {
     LinkLocal,
 }
 
-impl Reach {
+impl Scope {
     /// `own` holds the addresses of the host's interfaces.
     pub(super) fn of(address: IpAddr, own: &[IpAddr]) -> Self {
         let address = address.to_canonical();
-        let reach = match address {
+        let scope = match address {
             IpAddr::V4(address) => Self::of_v4(address),
             IpAddr::V6(address) => Self::of_v6(address),
         };
-        if reach == Self::Public && own.contains(&address) { Self::Own } else { reach }
+        if scope == Self::Public && own.contains(&address) { Self::Own } else { scope }
     }
 
     pub(super) fn word(self) -> &'static str {

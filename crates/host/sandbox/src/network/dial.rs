@@ -11,7 +11,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, lookup_host};
 use tokio::time::{sleep, timeout};
 
-use super::address::{Host, Reach, Target};
+use super::address::{Host, Scope, Target};
 use super::rules::{Refusal, Rules};
 
 /// How long a client may take to say where it wants to go.
@@ -103,7 +103,8 @@ impl Dialer<'_> {
             failed(io::Error::other(format!("cannot list the host's own addresses: {error}")))
         })?;
         let own: Vec<_> = interfaces.iter().map(if_addrs::Interface::ip).collect();
-        let proxy = proxy.filter(|_| !resolved.iter().any(|address| is_near(*address, traffic)));
+        let proxy =
+            proxy.filter(|_| !resolved.iter().any(|address| bypasses_proxy(*address, traffic)));
         let refusal = resolved.iter().find_map(|address| check(*address, &own).err());
         resolved.retain(|address| check(*address, &own).is_ok());
         match (proxy, refusal) {
@@ -126,11 +127,11 @@ fn upstream_proxy(rules: &Rules, target: &Target, traffic: Traffic) -> Option<In
 }
 
 /// A proxy has its own loopback, and a database client on the host would not use a web proxy.
-fn is_near(address: IpAddr, traffic: Traffic) -> bool {
-    match Reach::of(address, &[]) {
-        Reach::Loopback => true,
-        Reach::Private | Reach::LinkLocal => traffic == Traffic::Tcp,
-        Reach::Public | Reach::Own => false,
+fn bypasses_proxy(address: IpAddr, traffic: Traffic) -> bool {
+    match Scope::of(address, &[]) {
+        Scope::Loopback => true,
+        Scope::Private | Scope::LinkLocal => traffic == Traffic::Tcp,
+        Scope::Public | Scope::Own => false,
     }
 }
 

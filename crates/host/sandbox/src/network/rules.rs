@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use hyper_util::client::proxy::matcher::Matcher;
 
-use super::address::{Allowed, Host, Reach, Target};
+use super::address::{Allowed, Host, Scope, Target};
 
 /// The value of `--network`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -71,11 +71,11 @@ impl Rules {
         address: IpAddr,
         own: &[IpAddr],
     ) -> Result<(), Refusal> {
-        match (&target.host, Reach::of(address, own)) {
+        match (&target.host, Scope::of(address, own)) {
             _ if self.lists(address, target.port) => Ok(()),
-            (Host::Name(_), Reach::Public) => Ok(()),
-            (Host::Name(_), reach) => Err(Refusal::NotPublic(target.clone(), address, reach)),
-            (Host::Address(_), Reach::Public) if self.mode == Mode::Open => Ok(()),
+            (Host::Name(_), Scope::Public) => Ok(()),
+            (Host::Name(_), scope) => Err(Refusal::NotPublic(target.clone(), address, scope)),
+            (Host::Address(_), Scope::Public) if self.mode == Mode::Open => Ok(()),
             (Host::Address(_), _) => Err(Refusal::NotListed(target.clone())),
         }
     }
@@ -93,11 +93,11 @@ impl Rules {
         own: &[IpAddr],
         index: &[IpAddr],
     ) -> Result<(), Refusal> {
-        match Reach::of(address, own) {
-            Reach::Public => Ok(()),
-            Reach::Own | Reach::Private | Reach::Loopback if index.contains(&address) => Ok(()),
+        match Scope::of(address, own) {
+            Scope::Public => Ok(()),
+            Scope::Own | Scope::Private | Scope::Loopback if index.contains(&address) => Ok(()),
             _ if self.lists(address, target.port) => Ok(()),
-            reach => Err(Refusal::NotPublic(target.clone(), address, reach)),
+            scope => Err(Refusal::NotPublic(target.clone(), address, scope)),
         }
     }
 
@@ -111,7 +111,7 @@ impl Rules {
 pub(super) enum Refusal {
     NoNetwork(Target),
     NotListed(Target),
-    NotPublic(Target, IpAddr, Reach),
+    NotPublic(Target, IpAddr, Scope),
     NoIndex,
     /// The host has the index's password, and was not told to use it for cells.
     NeedsCredentials(Target),
@@ -136,9 +136,9 @@ impl fmt::Display for Refusal {
                     "{target}{place} is not on the allow-list. {TO_ALLOW} --allowed-domain {target}"
                 )
             }
-            Self::NotPublic(target, address, reach) => format!(
+            Self::NotPublic(target, address, scope) => format!(
                 "{target} resolves to the {} address {address}. {TO_ALLOW} --allowed-domain {}",
-                reach.word(),
+                scope.word(),
                 Target { host: (*address).into(), port: target.port }
             ),
             Self::NoIndex => "the package index is out of reach under --network none. \

@@ -1,5 +1,5 @@
 //! Address rules are checked as pure functions. Connections go only to listeners made here, and
-//! names under `localhost` and `invalid` never reach DNS.
+//! names under `localhost` and `invalid` never scope DNS.
 
 use std::net::IpAddr;
 use std::sync::Mutex;
@@ -9,7 +9,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
 
-use super::address::{Host, Reach, Target};
+use super::address::{Host, Scope, Target};
 use super::{Allowed, Mirror, Mode, Network, Rules};
 use crate::PackageIndex;
 
@@ -61,16 +61,16 @@ fn a_bad_entry_says_what_is_wrong() {
 }
 
 #[test]
-fn every_spelling_of_an_inward_address_is_seen() {
-    for (reach, spellings) in [
-        (Reach::Loopback, "127.0.0.1 0.0.0.0 2130706433 0x7f.1 0177.0.0.1 ::1 :: ::ffff:127.0.0.1"),
-        (Reach::LinkLocal, "169.254.1.1 fe80::1 64:ff9b::a9fe:101 2002:a9fe:101::"),
-        (Reach::Private, "10.0.0.1 172.31.0.1 192.168.1.1 100.64.0.1 224.0.0.1 fd12::1 ::10.0.0.1"),
-        (Reach::Public, "203.0.113.7 172.32.0.1 2001:db8::1 64:ff9b::cb00:7107"),
+fn every_spelling_of_a_private_address_is_seen() {
+    for (scope, spellings) in [
+        (Scope::Loopback, "127.0.0.1 0.0.0.0 2130706433 0x7f.1 0177.0.0.1 ::1 :: ::ffff:127.0.0.1"),
+        (Scope::LinkLocal, "169.254.1.1 fe80::1 64:ff9b::a9fe:101 2002:a9fe:101::"),
+        (Scope::Private, "10.0.0.1 172.31.0.1 192.168.1.1 100.64.0.1 224.0.0.1 fd12::1 ::10.0.0.1"),
+        (Scope::Public, "203.0.113.7 172.32.0.1 2001:db8::1 64:ff9b::cb00:7107"),
     ] {
         for spelling in spellings.split(' ') {
             let Some(Host::Address(address)) = Host::parse(spelling) else { panic!("{spelling}") };
-            assert_eq!(Reach::of(address, &[]), reach, "{spelling}");
+            assert_eq!(Scope::of(address, &[]), scope, "{spelling}");
         }
     }
 }
@@ -163,7 +163,7 @@ async fn each_plain_request_on_a_connection_is_judged() {
 }
 
 #[tokio::test]
-async fn socks_reaches_a_name_only_if_its_inward_address_is_listed() {
+async fn socks_reaches_a_name_only_if_its_private_address_is_listed() {
     let (port, _server) = listen("pong").await;
     let request =
         [b"\x05\x01\x00\x05\x01\x00\x03\x0cdb.localhost", &port.to_be_bytes()[..], b"\r\n\r\n"]

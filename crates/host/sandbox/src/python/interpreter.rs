@@ -14,7 +14,7 @@ use super::{digest, find_program};
 use crate::DataFolder;
 
 const PROBE: &str = include_str!("../../python/probe.py");
-const OLDEST: [u32; 3] = [3, 10, 0];
+const MIN_VERSION: [u32; 3] = [3, 10, 0];
 
 /// What `probe.py` reports. An interpreter that is too old gives only the first two fields.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -49,7 +49,7 @@ impl Interpreter {
 
     /// The first suitable interpreter on the `PATH`.
     pub(crate) fn find(data: &DataFolder) -> anyhow::Result<Self> {
-        let versioned = (OLDEST[1]..=20).rev().map(|minor| format!("python3.{minor}"));
+        let versioned = (MIN_VERSION[1]..=20).rev().map(|minor| format!("python3.{minor}"));
         let names = ["python3".into(), "/usr/bin/python3".into()].into_iter().chain(versioned);
         let mut refusals = String::new();
         for path in names.filter_map(find_program) {
@@ -88,7 +88,7 @@ impl Interpreter {
             }
         };
         ensure!(
-            interpreter.implementation == "CPython" && interpreter.version >= OLDEST,
+            interpreter.implementation == "CPython" && interpreter.version >= MIN_VERSION,
             "it is {} {}, and takeback needs CPython 3.10 or later",
             interpreter.implementation,
             interpreter.version()
@@ -116,8 +116,8 @@ fn probe(path: &Path) -> anyhow::Result<Interpreter> {
     let printed = String::from_utf8_lossy(&output.stdout);
     let description = printed.lines().last().and_then(|line| serde_json::from_str(line).ok());
     description.with_context(|| {
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        match complaint.lines().rfind(|line| !line.trim().is_empty()) {
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        match stderr.lines().rfind(|line| !line.trim().is_empty()) {
             Some(line) => format!("it is not a working Python interpreter ({:.200})", line.trim()),
             None => "it is not a Python interpreter".to_owned(),
         }
