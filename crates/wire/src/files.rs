@@ -14,6 +14,11 @@ pub enum FileNote {
     NothingChanged,
     /// These went back only as far as the version that someone else last wrote.
     Partly(Paths),
+    /// These were another user's, and came back as those of the `user` that cells run as.
+    NewOwner {
+        user: u32,
+        paths: Paths,
+    },
     LeftAlone(Obstacle, Paths),
     /// The folder that holds what was replaced or removed.
     SetAside(PathBuf),

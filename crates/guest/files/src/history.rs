@@ -158,6 +158,14 @@ impl History {
             }
         }
         let outcome = restore::apply(tracker, &moves, &point.0.pins);
+        let ours = rustix::process::geteuid().as_raw();
+        for Delta { name, then, .. } in moves.values() {
+            if then.file().is_some_and(|file| file.owner != ours)
+                && tracker.root.stamp(name).is_ok_and(|stamp| stamp.owner == ours)
+            {
+                restored.new_owner.push(name.to_path_buf());
+            }
+        }
         let expected = |delta: Delta| delta.then.file().map(|file| file.content.clone());
         let paths = moves.into_iter().map(|(name, delta)| (name, expected(delta))).collect();
         inner.sync(&self.0.registry, Some(Attribution { author: Author::Branch(branch), paths }));

@@ -30,6 +30,8 @@ pub struct Restored {
     pub taken_back: Vec<Difference>,
     /// Those of them that went back only as far as the version that someone else last wrote.
     pub partly: Vec<PathBuf>,
+    /// Files of another user that had to be made anew, and so are now ours.
+    pub new_owner: Vec<PathBuf>,
     pub left_alone: Vec<(PathBuf, Obstacle)>,
     /// The folder that holds what was replaced or removed.
     pub set_aside: Option<PathBuf>,

@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
 
@@ -152,13 +152,14 @@ impl Root {
     }
 
     pub(crate) fn set_mode(&self, path: &Path, mode: u32) -> io::Result<()> {
-        let (folder, name) = self.parent(path)?;
-        let stamp = stamp_in(&folder, name)?;
+        // `chmod` follows a symlink, which a cell could put here after the check.
+        let file = self.open(path, OFlags::PATH)?;
+        let stamp = Stamp::from(fs::fstat(&file)?);
         if stamp.kind == FileType::Symlink {
             return Err(Errno::LOOP.into());
         }
         if stamp.mode != mode {
-            fs::chmodat(folder, name, Mode::from(mode), AtFlags::empty())?;
+            fs::chmod(format!("/proc/self/fd/{}", file.as_raw_fd()), Mode::from(mode))?;
         }
         Ok(())
     }

@@ -26,6 +26,7 @@ pub(crate) enum State {
 pub(crate) struct Version {
     pub(crate) inode: Inode,
     pub(crate) mode: u32,
+    pub(crate) owner: u32,
     pub(crate) size: u64,
     pub(crate) modified: Time,
     pub(crate) content: Content,

@@ -152,8 +152,8 @@ impl Tracker {
             let is_settled = file.as_ref().is_some_and(|file| self.settle(file, stamp));
             (self.read(pass, file, name, stamp), is_settled)
         };
-        let Stamp { mode, size, modified, .. } = stamp;
-        let version = Arc::new(Version { inode, mode, size, modified, content });
+        let Stamp { mode, owner, size, modified, .. } = stamp;
+        let version = Arc::new(Version { inode, mode, owner, size, modified, content });
         let names = self.nodes.remove(&inode).map_or_else(Vec::new, |old| old.names);
         if !names.is_empty() {
             pass.suspects.push(inode);

@@ -16,7 +16,7 @@ pub(super) fn coverage(Coverage { gaps, off, recovered }: Coverage, budget: u64)
 }
 
 pub(super) fn restored(restored: Restored) -> Vec<FileNote> {
-    let Restored { taken_back, partly, left_alone, set_aside } = restored;
+    let Restored { taken_back, partly, new_owner, left_alone, set_aside } = restored;
     let mut notes = Vec::new();
     if !taken_back.is_empty() {
         let (changes, more) = changes(&taken_back);
@@ -26,6 +26,10 @@ pub(super) fn restored(restored: Restored) -> Vec<FileNote> {
     }
     if !partly.is_empty() {
         notes.push(FileNote::Partly(paths(&partly)));
+    }
+    if !new_owner.is_empty() {
+        let user = rustix::process::geteuid().as_raw();
+        notes.push(FileNote::NewOwner { user, paths: paths(&new_owner) });
     }
     notes.extend(
         by_reason(left_alone).map(|(obstacle, paths)| FileNote::LeftAlone(obstacle, paths)),

@@ -49,6 +49,9 @@ pub(crate) fn sentence(note: &FileNote) -> String {
         FileNote::Partly(paths) => {
             format!("Went back only to what someone else wrote since: {}.", names(paths))
         }
+        FileNote::NewOwner { user, paths } => {
+            format!("Now owned by user {user}, as whom cells run: {}.", names(paths))
+        }
         FileNote::LeftAlone(obstacle, paths) => {
             let reason = match obstacle {
                 Obstacle::ChangedOutside => "changed from outside, between cells",
