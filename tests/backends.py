@@ -103,18 +103,10 @@ def docker_containers(name, folder, tmp_path_factory):
 
 @contextmanager
 def landlock(name, folder, tmp_path_factory):
-    """The server itself is in a container with Docker's default refusal of user namespaces."""
-    program = Path(shutil.copy(BINARY, folder))
-    container = docker(
-        *("run", "--detach", "--interactive", "--rm", "--init", "--network=host"),
-        *(f"--user={os.getuid()}:{os.getgid()}", f"--volume={folder}:{folder}"),
-        *("--entrypoint=sleep", image(tmp_path_factory), "1800"),
-    )
-    try:
-        wrapper = ["docker", "exec", "--interactive", container]
-        yield Backend(name, folder, ["--python", "/opt/takeback/python"], wrapper, program)
-    finally:
-        docker("rm", "--force", container)
+    """Stock Ubuntu 24.04: no user namespaces, and the Landlock of Linux 6.8."""
+    wrapper = [sys.executable, Path(__file__).with_name("without_namespaces.py")]
+    environment = {"TAKEBACK_LANDLOCK_ABI": "4"}
+    yield Backend(name, folder, ["--python", sys.executable], wrapper, environment=environment)
 
 
 MAKERS = {

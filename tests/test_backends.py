@@ -117,9 +117,10 @@ def test_pip_installs_from_the_hosts_index_and_outlives_reset(start, folder):
 
 def test_variables_and_binds_reach_cells(start, folder):
     (folder / "cells.env").write_text("FROM_FILE='two words'\nBOTH=file\n")
-    (folder / "given").mkdir()
+    for name in ("given", "results"):
+        (folder / name).mkdir()
+        backends.open_to_all(folder / name)
     (folder / "given/table.csv").write_text("a,b")
-    backends.open_to_all(folder / "given")
     agent = start(
         *("--container-env-file", folder / "cells.env", "--container-env-var", "BOTH=flag=1"),
         *("--container-bind", f"{folder}/given:given:ro"),
@@ -165,8 +166,7 @@ def test_the_hosts_files_variables_processes_and_servers_are_out_of_reach(backen
             assert agent.run(f"refused(lambda: {action})") == "True", action
         assert select.select([port, named, abstract], [], [], 0)[0] == []
     assert secret not in agent.run("!env; cat /proc/*/environ")
-    if backend.name != "landlock":
-        assert " mcp " not in agent.run("!cat /proc/*/cmdline | tr '\\0' ' '")
+    assert " mcp " not in agent.run("!cat /proc/*/cmdline | tr '\\0' ' '")
 
 
 def test_a_cell_has_no_privileges_and_cannot_change_its_programs(start):

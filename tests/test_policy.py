@@ -164,30 +164,20 @@ def test_no_call_runs_while_the_audit_log_cannot_be_written(launch):
     assert "the audit log cannot be written" in launch("--audit-log", "/dev/full").fail("1")
 
 
-def test_our_files_are_safe_even_in_the_workspace(launch, workspace):
-    (workspace / "ours").mkdir()
-    operator = Operator(workspace / "ours")
+def test_our_files_are_safe_from_transfers_and_the_state_even_in_the_workspace(
+    launch, operator, workspace
+):
+    state = workspace / "ours/state"
     operator.write(hide=["reset"], all_tools={"rate_limit": {"max": 100, "window": "day"}})
-    policy = operator.policy.read_text()
-    agent = launch(*operator.flags)
-    agent.run("open('empty', 'w').close()")
-    for name in ["policy.json", "audit.jsonl", "state/policy.sqlite"]:
-        path = f"ours/{name}"
-        agent.run(f"!echo spoilt > {path}; rm -f {path}; mv ours theirs")
-        agent.error("download_file", relpath="empty", local_path=str(workspace / path))
-        agent.call("upload_file", relpath=path, local_path=str(workspace / "empty"))
-        assert b"spoilt" not in (workspace / path).read_bytes()
-    assert "grant" not in agent.run("!cat ours/audit.jsonl")
+    agent = launch("--policy", operator.policy, "--audit-log", operator.audit, "--state-dir", state)
+    path = "ours/state/policy.sqlite"
+    agent.run(f"!touch empty; echo spoilt > {path}; rm -f {path}; mv ours theirs")
+    agent.call("upload_file", relpath=path, local_path=str(workspace / "empty"))
+    for file in [operator.policy, operator.audit, workspace / path]:
+        agent.error("download_file", relpath="empty", local_path=str(file))
+        assert file.read_bytes() and b"spoilt" not in file.read_bytes()
     agent.error("upload_file", relpath="copy", local_path=str(operator.audit))
-    assert operator.policy.read_text() == policy
-    assert len(operator.log()) == 12
-
-    operator.write(hide=["undo"])
-    assert is_denied(agent.call("undo"))
-    # A file that takes the policy's place has lost its protection, so it is not believed.
-    (workspace / "new").write_text('{"version": "1", "default": "allow"}')
-    (workspace / "new").replace(operator.policy)
-    assert is_denied(agent.call("undo"))
+    assert len(operator.log()) == 6
 
 
 def test_a_policy_behind_a_symlink_in_the_workspace_stops_start_up(operator, workspace):

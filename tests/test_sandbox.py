@@ -100,7 +100,7 @@ def test_a_python_in_the_workspace_is_read_only_even_after_the_host_replaces_it(
 
     (python / "new.cfg").write_text((python / "pyvenv.cfg").read_text())
     (python / "new.cfg").replace(python / "pyvenv.cfg")
-    eventually(lambda: "Read-only" in agent.run("!touch .venv/pyvenv.cfg"))
+    assert "Read-only" in agent.run("!touch .venv/pyvenv.cfg")
 
 
 def test_a_link_in_the_workspace_cannot_redirect_a_bind(launch, workspace, tmp_path):

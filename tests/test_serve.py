@@ -126,20 +126,6 @@ def test_a_protocol_session_is_no_use_to_another_grant(serve, token_file):
     assert send(ADA, "ping", hers).status_code == 404
 
 
-def test_no_cell_or_route_reads_a_token_file_in_its_workspace(serve, token_file, workspace):
-    (workspace / "ada").mkdir()
-    token_file = token_file.rename(workspace / "ada/tokens")
-    server = serve("--token-file", token_file, "--workspace", workspace)
-    with server.connect(ADA) as agent:
-        shown = agent.run("!echo visible > other; cat other tokens; echo eve:1 >> tokens")
-        assert "visible" in shown and BO not in shown
-        assert BO not in agent.call("read_file", relpath="tokens").text
-    assert BO not in server.request("GET", "/files/tokens", ADA).text
-    for method in ("POST", "DELETE"):
-        assert not server.request(method, "/files/tokens", ADA).is_success
-    assert token_file.read_text() == f"ada:{ADA}\nbo:{BO}\n"
-
-
 def test_no_transfer_reaches_a_token_file_in_an_allowed_folder(serve, token_file, tmp_path):
     (tmp_path / "other").write_text("visible")
     with serve("--token-file", token_file, "--allowed-dir", tmp_path).connect(ADA) as agent:

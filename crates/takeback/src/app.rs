@@ -36,8 +36,8 @@ pub(crate) struct Surroundings {
     pub is_personal: bool,
     /// Host paths that no tool or cell may read or change. They must exist.
     pub hidden: Vec<PathBuf>,
-    /// Host paths that no tool or cell may change. They must exist.
-    pub read_only: Vec<PathBuf>,
+    /// Is hidden too, and may lie in no shared folder.
+    pub token_file: Option<PathBuf>,
 }
 
 impl App {
@@ -51,11 +51,17 @@ impl App {
         surroundings.hidden.extend(cluster.iter().flat_map(Cluster::credentials).cloned());
         let toolbox = toolbox(&options)?;
         let workspace = options.workspace.as_deref().map(open_workspace).transpose()?;
-        let guard = options.policy.open(workspace.as_slice())?;
+        let binds = options.binds.iter().filter(|bind| bind.writable);
+        let shared: Vec<_> =
+            binds.clone().map(|bind| bind.host.clone()).chain(workspace.clone()).collect();
+        let guard = options.policy.open(&shared)?;
         guard.iter().for_each(|guard| guard.set_tools(toolbox.signatures()));
-        surroundings.hidden.extend(options.policy.hidden_paths());
-        surroundings.read_only.extend(options.policy.read_only_path());
-        let Surroundings { is_personal, hidden, read_only } = surroundings;
+        let Surroundings { is_personal, mut hidden, token_file } = surroundings;
+        let secrets: Vec<_> = options.policy.hidden_paths().chain(token_file).collect();
+        let read_only = Vec::from_iter(options.policy.read_only_path());
+        let reopened =
+            secrets.iter().chain(&read_only).filter(|path| path.is_file()).cloned().collect();
+        hidden.extend(secrets);
         let data = DataFolder::open()?;
         let ours = data.path().to_owned();
         let host_files = HostFiles::new(
@@ -76,12 +82,14 @@ impl App {
             processes: options.max_processes,
             hidden,
             read_only,
+            reopened,
             environment: index.variables().into_iter().chain(variables(&options)?).collect(),
             binds: options.binds.clone(),
         };
-        let binds = options.binds.iter().filter(|bind| bind.writable);
-        let shared = binds.clone().map(|bind| bind.host.clone());
-        let writable_by_cells = shared.chain(workspace.clone()).chain([ours]).collect();
+        if ![SandboxKind::None, SandboxKind::Kubernetes].contains(&kind) {
+            takeback_sandbox::check_shared_folders(&settings, &data, workspace.as_deref())?;
+        }
+        let writable_by_cells = [shared, vec![ours]].concat();
         let backend = backend(&options, settings, cluster)?;
         let spec = Arc::new(Spec {
             workspace: workspace.clone(),
@@ -174,7 +182,7 @@ fn backend(
 ) -> anyhow::Result<Arc<dyn Backend>> {
     let tag = options.container_tag.clone();
     Ok(match options.sandbox_kind() {
-        SandboxKind::Local | SandboxKind::None if tag.is_some() => {
+        SandboxKind::Local | SandboxKind::Landlock | SandboxKind::None if tag.is_some() => {
             bail!("--container-tag names an image, which this --sandbox does not use")
         }
         SandboxKind::Docker => Arc::new(takeback_sandbox::Docker::new(settings, tag)?),
@@ -183,6 +191,7 @@ fn backend(
             Arc::new(kubernetes::backend(cluster, &options.kubernetes, tag, settings)?)
         }
         SandboxKind::Local => Arc::new(takeback_sandbox::Local::new(settings)?),
+        SandboxKind::Landlock => Arc::new(takeback_sandbox::Local::with_landlock(settings)?),
         SandboxKind::None => Arc::new(takeback_sandbox::Unconfined::new(settings)?),
     })
 }
@@ -199,7 +208,7 @@ fn network(options: &Options) -> (Option<Arc<Network>>, PackageIndex) {
         SandboxKind::None if options.index_credentials => return (None, index),
         SandboxKind::None => return (None, index.without_passwords()),
         SandboxKind::Kubernetes => index.without_folders(),
-        SandboxKind::Local | SandboxKind::Docker => index,
+        SandboxKind::Local | SandboxKind::Landlock | SandboxKind::Docker => index,
     };
     let rules = Rules::new(options.network.unwrap_or_default(), options.allowed_domains.clone());
     let (mirror, index) = Mirror::new(&index, options.index_credentials);

@@ -55,7 +55,7 @@ pub(crate) struct Options {
     #[arg(long, value_name = "STEPS", default_value_t = 20, help_heading = "Python", value_parser = clap::value_parser!(u32).range(..=200))]
     pub undo_steps: u32,
 
-    /// Where cells run. Default: local. `none` gives them all of your own access.
+    /// Where cells run. Default: local. `landlock` accepts weaker walls on an old kernel without user namespaces. `none` gives them all of your own access.
     #[arg(long, value_name = "KIND", ignore_case = true, help_heading = "Sandbox")]
     pub sandbox: Option<SandboxKind>,
     /// The memory of each sandbox, snapshots included, such as 512M or 4G. Default: half of the machine's, or 2G on Kubernetes.
@@ -116,6 +116,7 @@ pub(crate) enum Toolset {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum SandboxKind {
     Local,
+    Landlock,
     Docker,
     Kubernetes,
     None,

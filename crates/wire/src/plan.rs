@@ -13,17 +13,17 @@ pub const GUEST_ID: u32 = 1000;
 /// The name of the account that cells run as, and of their machine.
 pub const USER: &str = "takeback";
 
+/// The first version of Landlock that can keep a sandbox from the host's TCP servers.
+pub const LANDLOCK_PORTS: u32 = 4;
+
 /// The first version of Landlock that can keep a sandbox from the host's Unix sockets.
 pub const LANDLOCK_UNIX_SOCKETS: u32 = 9;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Task {
     Start(Plan),
-    /// Mounts more in the running sandbox that has this keeper.
-    Cover {
-        keeper: u32,
-        steps: Vec<Step>,
-    },
+    /// Only says whether this machine gives namespaces.
+    Probe,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -45,14 +45,26 @@ pub enum Walls {
     },
     Landlock {
         scratch: PathBuf,
-        read: Vec<PathBuf>,
-        write: Vec<PathBuf>,
+        rules: Landlock,
     },
     /// A container runtime has built them, and only the seccomp filter is added.
     Container,
     None {
         scratch: PathBuf,
     },
+}
+
+/// What a sandbox without namespaces may touch.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Landlock {
+    /// The version of Landlock to use, which is at most the kernel's.
+    pub abi: u32,
+    /// Leaves `/proc`, `/dev/shm` and files' attributes open, as the kernel cannot guard them.
+    pub is_weak: bool,
+    pub read: Vec<PathBuf>,
+    /// With no symbolic link in them.
+    pub write: Vec<PathBuf>,
+    pub devices: Vec<PathBuf>,
 }
 
 /// One thing to put into the sandbox's file tree, which starts empty.

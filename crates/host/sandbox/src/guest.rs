@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use anyhow::Context;
 use takeback_wire::SetAsideFolder;
 use takeback_wire::plan::USER;
 
@@ -17,6 +18,19 @@ pub(crate) const POD_SET_ASIDE: &str = "/set-aside";
 pub(crate) const HOME: &str = "/home/takeback";
 
 const SYSTEM_PROGRAMS: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// Names a guest that was built alone, to run in place of this program.
+const GUEST_VARIABLE: &str = "TAKEBACK_GUEST";
+
+/// The host's path of the program that runs inside sandboxes.
+pub(crate) fn program() -> anyhow::Result<PathBuf> {
+    match std::env::var_os(GUEST_VARIABLE).map(PathBuf::from) {
+        Some(path) => path.canonicalize().with_context(|| {
+            format!("cannot use '{}', which {GUEST_VARIABLE} names", path.display())
+        }),
+        None => std::env::current_exe().context("cannot find takeback's own program"),
+    }
+}
 
 /// Where things are, as the kernel sees them.
 pub(crate) struct Places {
@@ -60,6 +74,8 @@ impl Places {
         set("PIP_NO_INPUT", "1".into());
         // The home folder goes with the sandbox, so a cache in it would only double the disk used.
         set("PIP_NO_CACHE_DIR", "1".into());
+        // Its cache and the layer are two mounts, so it would warn that it cannot link.
+        set("UV_LINK_MODE", "copy".into());
         if let Some(certificates) = &self.certificates {
             for name in ["PIP_CERT", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"] {
                 set(name, text(certificates));

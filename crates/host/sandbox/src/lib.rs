@@ -15,7 +15,6 @@ mod python;
 mod settings;
 mod status;
 mod variables;
-mod watch;
 
 pub use backend::{Address, Backend, Guest, Launched, Report, Request, Residence, Resident};
 pub use data::DataFolder;
@@ -24,6 +23,7 @@ pub use index::PackageIndex;
 pub use kubernetes::{Cluster, Kubernetes, PodSettings};
 #[cfg(target_os = "linux")]
 pub use local::{Local, Unconfined};
+pub use protect::check_shared_folders;
 pub use settings::{Bind, Settings};
 pub use variables::{parse_variable, read_variables};
 

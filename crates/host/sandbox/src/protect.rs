@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
 
-use crate::{Bind, DataFolder, Settings};
+use crate::{Bind, DataFolder, Settings, guest};
 
 /// What to mount over a guest path, weakest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,6 +23,42 @@ pub(crate) struct Cover {
     pub host: PathBuf,
     pub guest: PathBuf,
     pub protection: Protection,
+}
+
+/// Fails if a file that the server opens again lies where a sandbox could get at it.
+///
+/// Linux drops a cover when the host renames another file over it, as editors do on saving. So
+/// such a file is safe only outside the shared folders, or inside a folder that is covered whole.
+pub fn check_shared_folders(
+    settings: &Settings,
+    data: &DataFolder,
+    workspace: Option<&Path>,
+) -> anyhow::Result<()> {
+    let workspace = workspace.map(|folder| Bind::writable(folder, crate::GUEST_WORKSPACE));
+    let paths = paths(settings, data, &guest::program()?);
+    settings
+        .binds
+        .iter()
+        .chain(&workspace)
+        .try_for_each(|bind| check_reopened(settings, bind, &paths))
+}
+
+/// The same for one bind.
+pub(crate) fn check_reopened(
+    settings: &Settings,
+    bind: &Bind,
+    paths: &[(PathBuf, Protection)],
+) -> anyhow::Result<()> {
+    for cover in covers(bind, paths)? {
+        ensure!(
+            !settings.reopened.contains(&cover.host),
+            "'{}' lies in '{}', which cells are shown, so they could {} it. Move it out of that folder",
+            cover.host.display(),
+            bind.host.display(),
+            if bind.writable { "change" } else { "read" }
+        );
+    }
+    Ok(())
 }
 
 /// What every back end protects, with its links resolved. `program` is takeback's own.

@@ -24,6 +24,8 @@ pub struct Settings {
     pub hidden: Vec<PathBuf>,
     /// Host paths that a sandbox cannot change, wherever they lie.
     pub read_only: Vec<PathBuf>,
+    /// Those of the two that the server opens again when they are replaced, such as the policy.
+    pub reopened: Vec<PathBuf>,
 }
 
 /// A host file or folder shown inside the sandbox, written `HOST:GUEST[:ro]`.
@@ -46,6 +48,7 @@ impl Default for Settings {
             processes: 1024,
             hidden: Vec::new(),
             read_only: Vec::new(),
+            reopened: Vec::new(),
         }
     }
 }
@@ -105,10 +108,12 @@ impl FromStr for Bind {
             (Some(rest), Some(home)) => home.join(rest),
             _ => PathBuf::from(host),
         };
-        // Also as in ipybox, a folder for results need not exist yet.
-        let made = if writable && !host.exists() { std::fs::create_dir(&host) } else { Ok(()) };
-        match made.and_then(|()| host.canonicalize()) {
+        match host.canonicalize() {
             Ok(host) => Ok(Self { host, guest, writable }),
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => bail!(
+                "the host path '{}' does not exist; check its spelling, or make it first",
+                host.display()
+            ),
             Err(error) => bail!("cannot use the host path '{}': {error}", host.display()),
         }
     }

@@ -13,9 +13,13 @@ pub(crate) struct Refused(pub String);
 
 /// Waits for the first line, and fails unless it is `Ready`.
 pub(crate) async fn ready(output: &mut (impl AsyncBufRead + Unpin)) -> anyhow::Result<()> {
-    let mut line = String::new();
-    output.take(MAX_LINE_BYTES).read_line(&mut line).await?;
-    match serde_json::from_str(&line).ok().context("the sandbox did not start")? {
+    let mut line = Vec::new();
+    output.take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await?;
+    parse(&line)
+}
+
+pub(crate) fn parse(line: &[u8]) -> anyhow::Result<()> {
+    match serde_json::from_slice(line).ok().context("the sandbox did not start")? {
         Status::Ready => Ok(()),
         Status::Refused(reason) => Err(Refused(reason).into()),
         Status::Failed(reason) => bail!("cannot start the sandbox: {reason}"),

@@ -59,8 +59,8 @@ async fn serve(ServeOptions { http, shared }: ServeOptions) -> anyhow::Result<()
     );
     let token_file = TokenFile::open(http.token_file.as_deref())?;
     // The default one lies in the data folder, all of which is hidden.
-    let hidden = Vec::from_iter(has_grants.then(|| token_file.path.clone()));
-    let app = App::new(shared, Surroundings { hidden, ..Surroundings::default() })?;
+    let named = has_grants.then(|| token_file.path.clone());
+    let app = App::new(shared, Surroundings { token_file: named, ..Surroundings::default() })?;
     if has_grants {
         check_that_grants_are_apart(&app)?;
     } else {

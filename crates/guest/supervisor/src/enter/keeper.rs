@@ -5,7 +5,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::FromRawFd;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
-use super::{check, sockets};
+use super::check;
 
 /// How long the supervisor has to end by itself once the server has gone.
 const GRACE: Duration = Duration::from_secs(1);
@@ -45,13 +45,12 @@ impl Keeper {
         set_signal_mask(&[]).map(drop)
     }
 
-    /// Also answers the sandbox's `requests` for sockets, if it makes any.
-    pub(super) fn keep(self, supervisor: Pid, requests: Option<OwnedFd>, scratch: &Path) -> ! {
+    pub(super) fn keep(self, supervisor: Pid, scratch: &Path) -> ! {
         // The server must see the stream end when the supervisor does.
         if let Ok(null) = File::options().write(true).open("/dev/null") {
             let _ = rustix::stdio::dup2_stdout(null);
         }
-        if let Err(error) = self.wait(supervisor, requests) {
+        if let Err(error) = self.wait(supervisor) {
             eprintln!("takeback: cannot watch a sandbox, so it is ended: {error}");
         }
         end_descendants();
@@ -61,7 +60,7 @@ impl Keeper {
     }
 
     /// Returns when the supervisor has ended, or should be ended.
-    fn wait(&self, supervisor: Pid, requests: Option<OwnedFd>) -> io::Result<()> {
+    fn wait(&self, supervisor: Pid) -> io::Result<()> {
         let stream = io::stdin();
         let mut deadline: Option<Instant> = None;
         loop {
@@ -69,8 +68,6 @@ impl Keeper {
             if deadline.is_none() {
                 // With no events asked for, only a hang-up is reported, and no input is disturbed.
                 watched.push(PollFd::new(&stream, PollFlags::empty()));
-                watched
-                    .extend(requests.iter().map(|requests| PollFd::new(requests, PollFlags::IN)));
             }
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             match poll(&mut watched, left.and_then(|left| Timespec::try_from(left).ok()).as_ref()) {
@@ -88,10 +85,6 @@ impl Keeper {
             {
                 let end = Instant::now() + grace;
                 deadline = Some(deadline.map_or(end, |deadline| deadline.min(end)));
-            }
-            if let Some(requests) = requests.as_ref().filter(|_| events(2).contains(PollFlags::IN))
-            {
-                let _ = sockets::answer(requests);
             }
         }
     }
@@ -125,7 +118,7 @@ fn end_descendants() {
     }
 }
 
-pub(super) fn children(keeper: Pid) -> Vec<Pid> {
+fn children(keeper: Pid) -> Vec<Pid> {
     let pid = |text: &str| Pid::from_raw(text.parse().ok()?);
     if let Ok(list) =
         fs::read_to_string(format!("/proc/{0}/task/{0}/children", keeper.as_raw_nonzero()))
@@ -133,15 +126,10 @@ pub(super) fn children(keeper: Pid) -> Vec<Pid> {
         return list.split_whitespace().filter_map(pid).collect();
     }
     // Not every kernel is built with that file.
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries
-        .filter_map(|entry| {
-            let child = pid(entry.file_name().to_str()?)?;
-            let status = fs::read(entry.path().join("stat")).ok()?;
-            let status = String::from_utf8_lossy(&status);
-            let parent = pid(status.rsplit_once(") ")?.1.split(' ').nth(1)?)?;
-            (parent == keeper).then_some(child)
-        })
+    let all = procfs::process::all_processes().into_iter().flatten();
+    let all = all.filter_map(|process| process.ok()?.stat().ok());
+    all.filter(|stat| stat.ppid == keeper.as_raw_pid())
+        .filter_map(|stat| Pid::from_raw(stat.pid))
         .collect()
 }
 

@@ -1,44 +1,69 @@
-//! The walls for a machine that refuses user namespaces.
+//! The files and ports that a sandbox may touch where there are no user namespaces.
 
-use std::path::PathBuf;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 
-use anyhow::ensure;
+use anyhow::Context;
 use landlock::{
-    ABI, Access, AccessFs, AccessNet, NetPort, Ruleset, RulesetAttr, RulesetCreatedAttr,
-    RulesetStatus, Scope, path_beneath_rules,
+    ABI, Access, AccessFs, AccessNet, BitFlags, NetPort, Ruleset, RulesetAttr, RulesetCreatedAttr,
+    Scope, path_beneath_rules,
 };
+use takeback_wire::plan::{LANDLOCK_PORTS, LANDLOCK_UNIX_SOCKETS, Landlock};
 
-/// The newest rights that these rules were written for. An older kernel enforces those it knows.
-const RIGHTS: ABI = ABI::V9;
+use super::check;
 
-/// The kernel's Landlock version, or 0 if it has none.
-pub(super) fn version() -> u32 {
-    const ASK_FOR_VERSION: u32 = 1;
-    // SAFETY: the crate keeps this number to itself. With this flag, the call reads no memory.
-    let answer = unsafe {
-        libc::syscall(libc::SYS_landlock_create_ruleset, std::ptr::null::<u8>(), 0, ASK_FOR_VERSION)
-    };
-    answer.try_into().unwrap_or(0)
+/// Whose rules these are. The cells' lie on top of the supervisor's.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Layer {
+    Supervisor,
+    Cells,
 }
 
-pub(super) fn restrict(read: &[PathBuf], write: &[PathBuf], proxy_port: u16) -> anyhow::Result<()> {
-    let everything = AccessFs::from_all(RIGHTS);
-    // Semaphores live in the host's /dev/shm. They can be used by name, but not listed.
-    let by_name = AccessFs::ReadFile
+pub(super) fn ruleset(
+    rules: &Landlock,
+    layer: Layer,
+    shared_memory: &Path,
+    proxy_port: u16,
+) -> anyhow::Result<OwnedFd> {
+    // Later versions have rights that these rules were not written for.
+    let abi = ABI::from(rules.abi.min(LANDLOCK_UNIX_SOCKETS) as i32);
+    let (everything, reading) = (AccessFs::from_all(abi), AccessFs::from_read(abi));
+    // A rule cannot name processes that are yet to start, so cells ask the broker for these files.
+    let proc = match layer == Layer::Cells && !rules.is_weak {
+        true => BitFlags::from(AccessFs::ReadDir),
+        false => reading,
+    };
+    // The broker opens files here too, so nothing may be made but plain files.
+    let shared_memory = if rules.is_weak { Path::new("/dev/shm") } else { shared_memory };
+    let plain_files = AccessFs::ReadFile
         | AccessFs::WriteFile
         | AccessFs::Truncate
         | AccessFs::MakeReg
         | AccessFs::RemoveFile;
-    let status = Ruleset::default()
-        .handle_access(everything)?
-        .handle_access(AccessNet::ConnectTcp)?
-        .scope(Scope::Signal | Scope::AbstractUnixSocket)?
+
+    let mut ruleset = Ruleset::default().handle_access(everything)?;
+    let has_ports = rules.abi >= LANDLOCK_PORTS;
+    if has_ports {
+        ruleset = ruleset.handle_access(AccessNet::ConnectTcp)?;
+    }
+    if !Scope::from_all(abi).is_empty() {
+        ruleset = ruleset.scope(Scope::from_all(abi))?;
+    }
+    let mut ruleset = ruleset
         .create()?
-        .add_rules(path_beneath_rules(read, AccessFs::from_read(RIGHTS)))?
-        .add_rules(path_beneath_rules(write, everything))?
-        .add_rules(path_beneath_rules(["/dev/shm"], by_name))?
-        .add_rule(NetPort::new(proxy_port, AccessNet::ConnectTcp))?
-        .restrict_self()?;
-    ensure!(status.ruleset != RulesetStatus::NotEnforced, "this kernel does not enforce Landlock");
-    Ok(())
+        .add_rules(path_beneath_rules(&rules.read, reading))?
+        .add_rules(path_beneath_rules(rules.write.iter().chain(&rules.devices), everything))?
+        .add_rules(path_beneath_rules(["/proc"], proc))?
+        .add_rules(path_beneath_rules([shared_memory], plain_files))?;
+    if has_ports {
+        ruleset = ruleset.add_rule(NetPort::new(proxy_port, AccessNet::ConnectTcp))?;
+    }
+    Option::from(ruleset).context("this kernel does not enforce Landlock")
+}
+
+/// Confines this thread and all that it starts. It may be called between `fork` and `exec`.
+pub(super) fn restrict(ruleset: BorrowedFd) -> io::Result<()> {
+    // SAFETY: the crate cannot use a ruleset that another program made. The call reads no memory.
+    check(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) })
 }

@@ -6,17 +6,18 @@
 
 #![allow(unsafe_code)]
 
+mod broker;
+mod cells;
 mod keeper;
 mod landlock;
 mod mounts;
 mod namespaces;
 mod seccomp;
-mod sockets;
 
 use std::convert::Infallible;
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, TcpListener};
-use std::os::fd::{FromRawFd, IntoRawFd};
+use std::os::fd::{AsFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -26,9 +27,12 @@ use anyhow::Context;
 use rustix::process::{self, Pid, Resource, Rlimit, Signal};
 use takeback_shared::entry::remove_entry;
 use takeback_wire::attach::RESIDENCY;
-use takeback_wire::plan::{self, Plan, Status, Task, Walls};
+use takeback_wire::plan::{self, Landlock, Plan, Status, Task, Walls};
 
+use self::broker::Broker;
+pub(crate) use self::cells::confine;
 use self::keeper::Keeper;
+use self::landlock::Layer;
 
 /// Tells the supervisor the descriptor of the one port that the sandbox may connect to.
 const PROXY_LISTENER: &str = "TAKEBACK_PROXY_LISTENER";
@@ -64,10 +68,7 @@ fn run() -> anyhow::Result<()> {
     close_inherited_descriptors()?;
     match serde_json::from_str(&task)? {
         Task::Start(plan) => match start(&plan)? {},
-        Task::Cover { keeper, steps } => {
-            let tree = namespaces::join(keeper)?;
-            steps.iter().try_for_each(|step| tree.apply(step))
-        }
+        Task::Probe => namespaces::create().and_then(|()| namespaces::separate()),
     }
 }
 
@@ -83,25 +84,12 @@ fn start(plan: &Plan) -> anyhow::Result<Infallible> {
 
     match &plan.walls {
         Walls::Namespaces { scratch, steps, processes } => {
-            leave_keeper(scratch)?;
+            leave_keeper(scratch, |_| {})?;
             namespaces::furnish(scratch, steps, *processes, is_root)?;
             drop_capabilities()?;
             seccomp::install(&[seccomp::ALWAYS])?;
         }
-        Walls::Landlock { scratch, read, write } => {
-            let keeper = leave_keeper(scratch)?;
-            let proxy =
-                TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot open a port")?;
-            drop_capabilities()?;
-            landlock::restrict(read, write, proxy.local_addr()?.port())?;
-            let mut rules = vec![seccomp::ALWAYS, seccomp::WITHOUT_NAMESPACES];
-            if landlock::version() < plan::LANDLOCK_UNIX_SOCKETS {
-                rules.push(seccomp::WITHOUT_UNIX_SOCKETS);
-            }
-            sockets::hand_over(seccomp::install_with_requests(&rules)?, keeper)?;
-            rustix::io::fcntl_setfd(&proxy, rustix::io::FdFlags::empty())?;
-            supervisor.env(PROXY_LISTENER, proxy.into_raw_fd().to_string());
-        }
+        Walls::Landlock { scratch, rules } => under_landlock(scratch, rules, &mut supervisor)?,
         Walls::Container => {
             rustix::fs::access(&plan.workspace, rustix::fs::Access::WRITE_OK).with_context(
                 || {
@@ -113,7 +101,7 @@ fn start(plan: &Plan) -> anyhow::Result<Infallible> {
             seccomp::install(&[seccomp::ALWAYS])?;
             supervisor.envs(std::env::var_os(RESIDENCY).map(|terms| (RESIDENCY, terms)));
         }
-        Walls::None { scratch } => drop(leave_keeper(scratch)?),
+        Walls::None { scratch } => leave_keeper(scratch, |_| {})?,
     }
     std::env::set_current_dir(&plan.workspace).context("cannot enter the workspace")?;
     announce(&Status::Ready);
@@ -122,23 +110,57 @@ fn start(plan: &Plan) -> anyhow::Result<Infallible> {
     std::process::exit(1)
 }
 
-/// Forks, and returns only in the child, with a channel to the parent.
-fn leave_keeper(scratch: &Path) -> anyhow::Result<UnixStream> {
-    let keeper = Keeper::new()?;
+/// Confines the supervisor, and leaves it the means to confine each kernel further.
+fn under_landlock(
+    scratch: &Path,
+    rules: &Landlock,
+    supervisor: &mut Command,
+) -> anyhow::Result<()> {
+    // The keeper acts for cells, so must have no right that they lack.
+    drop_capabilities()?;
+    let shared_memory = scratch.join("shm");
+    std::fs::create_dir(&shared_memory)?;
     let (outer, inner) = UnixStream::pair()?;
+    leave_keeper(scratch, |child| Broker::start(outer, child, rules, &shared_memory))?;
+
+    let proxy = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot open a port")?;
+    let port = proxy.local_addr()?.port();
+    let ruleset = |layer| landlock::ruleset(rules, layer, &shared_memory, port);
+    let walls = cells::Walls {
+        ruleset: keep_open(ruleset(Layer::Cells)?)?,
+        broker: keep_open(inner.into())?,
+        abi: rules.abi,
+        is_weak: rules.is_weak,
+    };
+    landlock::restrict(ruleset(Layer::Supervisor)?.as_fd())?;
+    seccomp::install(&[seccomp::ALWAYS])?;
+    supervisor.env(cells::VARIABLE, serde_json::to_string(&walls)?);
+    supervisor.env(PROXY_LISTENER, keep_open(proxy.into())?.to_string());
+    Ok(())
+}
+
+/// Leaves a descriptor open for the supervisor.
+fn keep_open(descriptor: OwnedFd) -> io::Result<RawFd> {
+    rustix::io::fcntl_setfd(&descriptor, rustix::io::FdFlags::empty())?;
+    Ok(descriptor.into_raw_fd())
+}
+
+/// Forks, and returns only in the child. The parent first calls `in_keeper` with the child's id.
+fn leave_keeper(scratch: &Path, in_keeper: impl FnOnce(Pid)) -> anyhow::Result<()> {
+    let keeper = Keeper::new()?;
     // SAFETY: the standard library cannot fork. This process has one thread, so the child may do
     // whatever the parent could.
     let child = unsafe { libc::fork() };
     check(child).context("cannot start a process")?;
     if let Some(child) = Pid::from_raw(child) {
-        drop(inner);
-        keeper.keep(child, sockets::take_over(outer), scratch);
+        in_keeper(child);
+        keeper.keep(child, scratch);
     }
     keeper.leave()?;
     process::set_parent_process_death_signal(Some(Signal::KILL))?;
     // Without a controlling terminal, nothing inside can type into the user's.
     process::setsid()?;
-    Ok(inner)
+    Ok(())
 }
 
 fn drop_capabilities() -> anyhow::Result<()> {

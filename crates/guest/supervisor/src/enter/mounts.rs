@@ -23,7 +23,7 @@ pub(super) fn build(root: &Path, steps: &[Step], is_root: bool) -> anyhow::Resul
     fs::create_dir(root)?;
     mount::mount("tmpfs", root, "tmpfs", INERT, c"mode=755,size=1m")
         .context(Refused("mount in a user namespace"))?;
-    let tree = Tree::open(root, &File::open("/proc/self/fd")?)?;
+    let tree = Tree::open(root)?;
     rustix::fs::chmod(name(&tree.reach(BLANK_FILE.as_ref(), Missing::File)?), Mode::empty())?;
     // Empty, not forbidden: git gives up if it may not look for its settings in /usr/local/etc.
     tree.reach(BLANK_FOLDER.as_ref(), Missing::Folder)?;
@@ -38,7 +38,7 @@ pub(super) fn build(root: &Path, steps: &[Step], is_root: bool) -> anyhow::Resul
 }
 
 /// A sandbox's file tree.
-pub(super) struct Tree {
+struct Tree {
     root: OwnedFd,
 }
 
@@ -51,14 +51,14 @@ enum Missing {
 }
 
 impl Tree {
-    /// Moves to `descriptors`, which is `/proc/self/fd`, so that a descriptor's number is its path.
-    pub(super) fn open(root: &Path, descriptors: &File) -> io::Result<Self> {
+    /// Moves to `/proc/self/fd`, so that a descriptor's number is its path.
+    fn open(root: &Path) -> io::Result<Self> {
         let root = rustix::fs::open(root, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-        rustix::process::fchdir(descriptors)?;
+        std::env::set_current_dir("/proc/self/fd")?;
         Ok(Self { root })
     }
 
-    pub(super) fn apply(&self, step: &Step) -> anyhow::Result<()> {
+    fn apply(&self, step: &Step) -> anyhow::Result<()> {
         self.put(step).with_context(|| format!("cannot set up '{}'", step.guest.display()))
     }
 

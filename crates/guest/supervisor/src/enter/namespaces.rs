@@ -1,14 +1,14 @@
 //! Makes the namespaces, and gives up all power over them.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use anyhow::Context;
 use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::net::{AddressFamily, SocketType};
-use rustix::process::{self, Pid, Resource, Rlimit};
+use rustix::process::{self, Resource, Rlimit};
 use rustix::thread::{self, UnshareFlags};
 use takeback_wire::plan::{GUEST_ID, Step, USER};
 
@@ -35,6 +35,13 @@ pub(super) fn furnish(
     processes: u32,
     is_root: bool,
 ) -> anyhow::Result<()> {
+    separate()?;
+    limit_processes(processes, is_root).context("cannot limit the number of processes")?;
+    mounts::build(&scratch.join("root"), steps, is_root)
+}
+
+/// Makes the other namespaces, and leaves them empty.
+pub(super) fn separate() -> anyhow::Result<()> {
     let others = UnshareFlags::NEWNS | UnshareFlags::NEWNET | UnshareFlags::NEWIPC;
     unshare(others | UnshareFlags::NEWUTS).context(Refused("make namespaces"))?;
     // This one only hides the names of the host's control groups, and not every kernel has it.
@@ -42,23 +49,7 @@ pub(super) fn furnish(
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
         .context(Refused("mount in a user namespace"))?;
     rustix::system::sethostname(USER.as_bytes())?;
-    raise_loopback().context(Refused("set up a network namespace"))?;
-    limit_processes(processes, is_root).context("cannot limit the number of processes")?;
-    mounts::build(&scratch.join("root"), steps, is_root)
-}
-
-/// Joins the running sandbox that has this keeper, with every capability in it.
-pub(super) fn join(keeper: u32) -> anyhow::Result<mounts::Tree> {
-    let keeper = Pid::from_raw(keeper.try_into()?).context("no keeper")?;
-    let supervisor = super::keeper::children(keeper).pop().context("the sandbox has ended")?;
-    let namespace = |process: Pid, kind: &str| {
-        File::open(format!("/proc/{}/ns/{kind}", process.as_raw_nonzero()))
-    };
-    // The sandbox's own /proc does not show this process.
-    let descriptors = File::open("/proc/self/fd")?;
-    thread::move_into_link_name_space(namespace(keeper, "user")?.as_fd(), None)?;
-    thread::move_into_link_name_space(namespace(supervisor, "mnt")?.as_fd(), None)?;
-    Ok(mounts::Tree::open("/".as_ref(), &descriptors)?)
+    raise_loopback().context(Refused("set up a network namespace"))
 }
 
 fn limit_processes(limit: u32, is_root: bool) -> io::Result<()> {

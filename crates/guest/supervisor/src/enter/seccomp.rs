@@ -3,7 +3,8 @@
 //! The program is assembled here because it needs two things that seccompiler lacks: a different
 //! error for each rule, and a range, to refuse every call that is newer than this list.
 
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::io;
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 
 use anyhow::Context;
 use libc::{c_long, sock_filter};
@@ -18,18 +19,39 @@ pub(super) struct Rule {
     action: u32,
 }
 
+/// Rules as the kernel takes them.
+pub(super) struct Filter(Vec<sock_filter>);
+
 /// A test of the low 32 bits of an argument, given by its position.
 enum Test {
     Is(u32, u32),
     IsNot(u32, u32),
     HasAny(u32, u32),
+    HasNone(u32, u32),
 }
 
 /// `mseal`. Later calls, and those of the x32 interface, look as if the kernel lacked them.
 const NEWEST_CALL: u32 = 462;
 
+/// libc lacks this number on some processors. It is the same on all.
+pub(super) const FCHMODAT2: c_long = 452;
+
 /// Stands for the caller where a pidfd is expected.
 const PIDFD_SELF: i32 = -10000;
+
+/// Requests of `fcntl` and `ioctl` that libc lacks.
+const F_SETOWN_EX: u32 = 15;
+const FIOSETOWN: u32 = 0x8901;
+const SIOCSPGRP: u32 = 0x8902;
+const FS_IOC_SETFLAGS: u32 = 0x4008_6602;
+const FS_IOC_SETVERSION: u32 = 0x4008_7602;
+const EXT4_IOC_SETVERSION: u32 = 0x4008_6604;
+const FS_IOC_FSSETXATTR: u32 = 0x401c_5820;
+const FS_IOC_ENABLE_VERITY: u32 = 0x4080_6685;
+const FS_IOC_SET_ENCRYPTION_POLICY: u32 = 0x800c_6613;
+
+/// With one of these flags, `open` reads no file.
+const OPENS_NO_FILE: u32 = (libc::O_DIRECTORY | libc::O_PATH) as u32;
 
 const NAMESPACES: u32 = (libc::CLONE_NEWUSER
     | libc::CLONE_NEWNS
@@ -126,12 +148,34 @@ pub(super) const ALWAYS: &[Rule] = &[
 
 /// What namespaces would have kept apart, and Landlock does not.
 pub(super) const WITHOUT_NAMESPACES: &[Rule] = &[
-    // The keeper makes these sockets, and ties them to the loopback device.
-    Rule {
-        calls: &[libc::SYS_socket],
-        when: &[Test::IsNot(0, libc::AF_UNIX as u32), Test::IsNot(0, libc::AF_NETLINK as u32)],
-        action: libc::SECCOMP_RET_USER_NOTIF,
-    },
+    // The broker makes these sockets, and ties them to the loopback device.
+    ask_when(
+        &[libc::SYS_socket],
+        &[Test::IsNot(0, libc::AF_UNIX as u32), Test::IsNot(0, libc::AF_NETLINK as u32)],
+    ),
+    // These signal a process, or set its priority or limits. An id of 0 stands for the caller.
+    ask_when(
+        &[
+            libc::SYS_kill,
+            libc::SYS_tkill,
+            libc::SYS_tgkill,
+            libc::SYS_rt_sigqueueinfo,
+            libc::SYS_rt_tgsigqueueinfo,
+            libc::SYS_prlimit64,
+            libc::SYS_sched_setaffinity,
+            libc::SYS_sched_setattr,
+            libc::SYS_sched_setparam,
+            libc::SYS_sched_setscheduler,
+        ],
+        &[Test::IsNot(0, 0)],
+    ),
+    ask_when(&[libc::SYS_setpriority, libc::SYS_ioprio_set], &[]),
+    ask_when(&[libc::SYS_fcntl], &[Test::Is(1, libc::F_SETOWN as u32)]),
+    // These name the process to signal in a way that could change once it has been judged.
+    Rule { calls: &[libc::SYS_pidfd_send_signal], when: &[], action: fail(libc::ENOSYS) },
+    refuse_when(&[libc::SYS_fcntl], &[Test::Is(1, F_SETOWN_EX)]),
+    refuse_when(&[libc::SYS_ioctl], &[Test::Is(1, FIOSETOWN)]),
+    refuse_when(&[libc::SYS_ioctl], &[Test::Is(1, SIOCSPGRP)]),
     // TCP Fast Open connects without `connect`, which is where Landlock checks the port.
     refuse_when(&[libc::SYS_sendmsg], &[Test::HasAny(2, libc::MSG_FASTOPEN as u32)]),
     refuse_when(
@@ -164,27 +208,89 @@ pub(super) const WITHOUT_UNIX_SOCKETS: &[Rule] = &[
     refuse_when(&[libc::SYS_socketpair], &[Test::HasAny(1, libc::SOCK_DGRAM as u32)]),
 ];
 
+/// The calls on paths that Landlock does not judge, or cannot judge finely enough.
+pub(super) const PATHS: &[Rule] = &[
+    // The broker gives cells their own part of /proc, and a /dev/shm of their own.
+    ask_when(&[libc::SYS_openat], &[Test::HasNone(2, OPENS_NO_FILE)]),
+    ask_when(&[libc::SYS_linkat, libc::SYS_unlinkat], &[Test::Is(0, libc::AT_FDCWD as u32)]),
+    #[cfg(target_arch = "x86_64")]
+    ask_when(&[libc::SYS_open], &[Test::HasNone(1, OPENS_NO_FILE)]),
+    #[cfg(target_arch = "x86_64")]
+    ask_when(&[libc::SYS_link, libc::SYS_unlink], &[]),
+    // It changes attributes only of files that cells may write, and watches only what they may read.
+    ask_when(
+        &[
+            libc::SYS_fchmod,
+            libc::SYS_fchmodat,
+            FCHMODAT2,
+            libc::SYS_fchown,
+            libc::SYS_fchownat,
+            libc::SYS_utimensat,
+            libc::SYS_inotify_add_watch,
+        ],
+        &[],
+    ),
+    #[cfg(target_arch = "x86_64")]
+    ask_when(&[libc::SYS_chmod, libc::SYS_chown, libc::SYS_lchown], &[]),
+    // libc makes `utimensat` of these.
+    #[cfg(target_arch = "x86_64")]
+    refuse(&[libc::SYS_utime, libc::SYS_utimes, libc::SYS_futimesat]),
+    // An access list is a mode by another name. Programs that copy files expect this error.
+    Rule {
+        calls: &[
+            libc::SYS_setxattr,
+            libc::SYS_lsetxattr,
+            libc::SYS_fsetxattr,
+            libc::SYS_removexattr,
+            libc::SYS_lremovexattr,
+            libc::SYS_fremovexattr,
+        ],
+        when: &[],
+        action: fail(libc::EOPNOTSUPP),
+    },
+    // These change a file that was opened only for reading.
+    refuse_when(&[libc::SYS_ioctl], &[Test::Is(1, FS_IOC_SETFLAGS)]),
+    refuse_when(&[libc::SYS_ioctl], &[Test::Is(1, FS_IOC_SETVERSION)]),
+    refuse_when(&[libc::SYS_ioctl], &[Test::Is(1, EXT4_IOC_SETVERSION)]),
+    refuse_when(&[libc::SYS_ioctl], &[Test::Is(1, FS_IOC_FSSETXATTR)]),
+    refuse_when(&[libc::SYS_ioctl], &[Test::Is(1, FS_IOC_ENABLE_VERITY)]),
+    refuse_when(&[libc::SYS_ioctl], &[Test::Is(1, FS_IOC_SET_ENCRYPTION_POLICY)]),
+];
+
 /// Filters this process and all that it starts.
 pub(super) fn install(rules: &[&[Rule]]) -> anyhow::Result<()> {
-    load(rules, 0).map(drop)
+    let installed = Filter::new(rules).and_then(|filter| filter.load(0));
+    installed.map(drop).context("cannot install the seccomp filter")
 }
 
-/// Also returns the descriptor on which the calls that are left to the keeper arrive.
-pub(super) fn install_with_requests(rules: &[&[Rule]]) -> anyhow::Result<OwnedFd> {
-    let descriptor = load(rules, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)?.try_into()?;
-    // SAFETY: with that flag the call returns a new descriptor, which nothing else owns.
-    Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
+impl Filter {
+    pub(super) fn new(rules: &[&[Rule]]) -> io::Result<Self> {
+        Ok(Self(assemble(rules.iter().copied().flatten(), architecture()?)))
+    }
+
+    /// Returns the descriptor on which the calls for the broker arrive. It does not allocate.
+    pub(super) fn install_with_listener(&self) -> io::Result<OwnedFd> {
+        // A call that the broker has taken must not be started again after a signal.
+        let once = libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+        let descriptor = self.load(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | once)?;
+        // SAFETY: with that flag the call returns a new descriptor, which nothing else owns.
+        Ok(unsafe { OwnedFd::from_raw_fd(descriptor as RawFd) })
+    }
+
+    fn load(&self, flags: libc::c_ulong) -> io::Result<c_long> {
+        let program =
+            libc::sock_fprog { len: self.0.len() as u16, filter: self.0.as_ptr().cast_mut() };
+        // SAFETY: rustix does not wrap this call. The kernel only reads the program, which
+        // outlives the call.
+        let result = unsafe {
+            libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program)
+        };
+        check(result).map(|()| result)
+    }
 }
 
-fn load(rules: &[&[Rule]], flags: libc::c_ulong) -> anyhow::Result<c_long> {
-    let mut instructions = assemble(rules.iter().copied().flatten(), architecture()?);
-    let program =
-        libc::sock_fprog { len: instructions.len().try_into()?, filter: instructions.as_mut_ptr() };
-    // SAFETY: rustix does not wrap this call. The kernel copies the program, which outlives it.
-    let result =
-        unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) };
-    check(result).context("cannot install the seccomp filter")?;
-    Ok(result)
+const fn ask_when(calls: &'static [c_long], when: &'static [Test]) -> Rule {
+    Rule { calls, when, action: libc::SECCOMP_RET_USER_NOTIF }
 }
 
 const fn fail(error: i32) -> u32 {
@@ -200,12 +306,12 @@ const fn refuse_when(calls: &'static [c_long], when: &'static [Test]) -> Rule {
 }
 
 /// The `AUDIT_ARCH` value of this build. All three are little-endian, as `assemble` assumes.
-fn architecture() -> anyhow::Result<u32> {
+fn architecture() -> io::Result<u32> {
     match std::env::consts::ARCH {
         "x86_64" => Ok(0xc000_003e),
         "aarch64" => Ok(0xc000_00b7),
         "riscv64" => Ok(0xc000_00f3),
-        other => anyhow::bail!("the local sandbox does not run on {other}; use --sandbox docker"),
+        other => Err(io::Error::other(format!("the sandbox does not run on {other}"))),
     }
 }
 
@@ -240,6 +346,9 @@ fn assemble<'a>(rules: impl Iterator<Item = &'a Rule>, architecture: u32) -> Vec
                     }
                     Test::HasAny(at, bits) => {
                         [load_argument(at), jump(libc::BPF_JSET, bits, 0, rest)]
+                    }
+                    Test::HasNone(at, bits) => {
+                        [load_argument(at), jump(libc::BPF_JSET, bits, rest, 0)]
                     }
                 });
             }

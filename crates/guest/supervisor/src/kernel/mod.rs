@@ -164,7 +164,7 @@ impl Kernel {
         let settings = &context.settings;
         let before = Instant::now();
         // The control socket goes in as standard input, and `boot.py` moves it.
-        let child = std::process::Command::new(&settings.python)
+        let child = crate::enter::confine(std::process::Command::new(&settings.python))?
             .args(["-u", "-c", BOOT])
             .env_clear()
             .env("PYTHONUNBUFFERED", "1")

@@ -1,18 +1,33 @@
-//! Who a container runs as, which is never root.
+//! Who a container runs as, which is never the host's root.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
 use rustix::fs::{XattrFlags, getxattr, setxattr};
+use serde_json::Value;
+
+use super::cli;
 
 /// Stands in for root. It lies in a range that neither distributions nor systemd hand out.
 pub(super) const STAND_IN: u32 = 60999;
 
 const ACCESS_LIST: &str = "system.posix_acl_access";
 
+/// Whether the engine runs as an ordinary user, by what Docker or Podman says of itself. Blocks.
+pub(super) fn is_rootless() -> anyhow::Result<bool> {
+    let info: Value = serde_json::from_str(&cli::output(&["info", "--format", "{{json .}}"])?)?;
+    let mut options = info["SecurityOptions"].as_array().into_iter().flatten();
+    Ok(options.any(|option| option == "name=rootless")
+        || info["host"]["security"]["rootless"] == true)
+}
+
 /// The user and group: the server's own, or for root, those of the workspace's owner.
-pub(super) fn choose(workspace: &Path) -> anyhow::Result<(u32, u32)> {
+pub(super) fn choose(workspace: &Path, is_rootless: bool) -> anyhow::Result<(u32, u32)> {
+    // Such an engine gives its own user this id, and any other id to a stranger.
+    if is_rootless {
+        return Ok((0, 0));
+    }
     let own = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
     let folder = workspace.metadata()?;
     let ordinary = [own, (folder.uid(), folder.gid())].into_iter().find(|(user, _)| *user != 0);

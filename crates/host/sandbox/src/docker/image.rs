@@ -26,8 +26,9 @@ pub const DEFAULT_BASE: &str = "python:3.13-slim";
 const DERIVED: &str = "takeback-derived";
 const LAYOUT: (&str, &str) = ("takeback.layout", "1");
 
-const PROXY_VARIABLES: [&str; 6] =
-    ["http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"];
+/// Docker and Podman add these to a container, in either case, from their own settings.
+const PROXY_VARIABLES: [&str; 5] =
+    ["http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy"];
 
 /// An image that is present.
 #[derive(Debug, Deserialize)]
@@ -54,11 +55,15 @@ pub fn build_image(
     check_name(tag)?;
     let base_id = Image::obtain(base, report)?.id;
     let packages = crate::python::checked_packages(packages)?;
-    let container = Container::reserve(&DataFolder::open()?, "build")?;
+    let data = DataFolder::open()?;
+    let mut variables = proxies(&data, &base_id)?;
+    let container = Container::reserve(&data, "build")?;
 
     let mut run = cli::docker(&["run", "--interactive", "--name", &container.name, "--user=0:0"]);
     // The index is then reached just as the host's pip reaches it.
     run.args(["--network=host", "--log-driver=none", "--entrypoint=/run/takeback"]);
+    // An image keeps its container's variables, in places that `commit` cannot change.
+    run.args(proxy_names().map(|name| format!("--env={name}=")));
     run.arg(cli::mount(&std::env::current_exe()?, "/run/takeback".as_ref(), false));
     let mut index = PackageIndex::of_host();
     if let Some(certificates) = index.certificates() {
@@ -71,8 +76,6 @@ pub fn build_image(
     }
     run.args([&base_id, prepare::COMMAND]);
 
-    let variable = |name: &str| Some((name.to_owned(), std::env::var(name).ok()?));
-    let mut variables: BTreeMap<_, _> = PROXY_VARIABLES.into_iter().filter_map(variable).collect();
     variables.insert("PIP_NO_CACHE_DIR".to_owned(), "1".to_owned());
     let recipe = serde_json::to_string(&Recipe { packages, index, variables })?;
     let (input, mut feed) = std::io::pipe()?;
@@ -126,9 +129,9 @@ impl Image {
 
     /// The variables that the image sets, such as the paths of its libraries.
     pub(super) fn variables(&self) -> BTreeMap<String, String> {
-        let pairs = self.config.env.iter().flatten().filter_map(|entry| entry.split_once('='));
-        let set = pairs.filter(|(_, value)| !value.is_empty());
-        set.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
+        let mut variables = self.config.variables();
+        variables.retain(|name, _| !proxy_names().any(|proxy| proxy == *name));
+        variables
     }
 
     fn obtain(tag: &str, report: &Report) -> anyhow::Result<Self> {
@@ -149,10 +152,39 @@ impl Image {
         check_name(tag)?;
         match cli::output(&["image", "inspect", "--format", "{{json .}}", tag]) {
             Ok(description) => Ok(Some(serde_json::from_str(&description)?)),
-            Err(error) if error.to_string().to_lowercase().contains("no such image") => Ok(None),
-            Err(error) => Err(error.context(format!("cannot ask Docker for the image '{tag}'"))),
+            // Each engine has its own words for a missing image. If it answers at all, that is it.
+            Err(_) => cli::output(&["images", "--quiet"])
+                .map(|_| None)
+                .with_context(|| format!("cannot ask Docker for the image '{tag}'")),
         }
     }
+}
+
+impl Config {
+    fn variables(&self) -> BTreeMap<String, String> {
+        let pairs = self.env.iter().flatten().filter_map(|entry| entry.split_once('='));
+        let set = pairs.filter(|(_, value)| !value.is_empty());
+        set.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
+    }
+}
+
+/// The installer's proxies: the host's, or else those that the engine gives a container.
+fn proxies(data: &DataFolder, base: &str) -> anyhow::Result<BTreeMap<String, String>> {
+    let container = Container::reserve(data, "proxies")?;
+    cli::output(&["create", "--name", &container.name, "--network=none", base, "true"])?;
+    let described =
+        cli::output(&["container", "inspect", "--format", "{{json .Config}}", &container.name])?;
+    let mut given = serde_json::from_str::<Config>(&described)?.variables();
+    let find = |name: String| {
+        let own = [&name, &name.to_lowercase(), &name.to_uppercase()].map(std::env::var);
+        let value = own.into_iter().flatten().next().or_else(|| given.remove(&name))?;
+        Some((name, value))
+    };
+    Ok(proxy_names().filter_map(find).collect())
+}
+
+fn proxy_names() -> impl Iterator<Item = String> {
+    PROXY_VARIABLES.into_iter().flat_map(|name| [name.to_owned(), name.to_uppercase()])
 }
 
 fn check_name(tag: &str) -> anyhow::Result<()> {

@@ -13,7 +13,6 @@ use std::fs::{DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 use std::process::Stdio;
-use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use futures::future::BoxFuture;
@@ -32,7 +31,7 @@ use crate::guest::{self, Places};
 use crate::protect::{self, Cover, Protection};
 use crate::{
     Backend, Bind, DataFolder, GUEST_WORKSPACE, Guest, Launched, PackageIndex, Report, Request,
-    Settings, command, status, watch,
+    Settings, command, status,
 };
 
 /// Starts sandboxes with the Docker daemon on this machine.
@@ -42,7 +41,8 @@ pub struct Docker {
     data: DataFolder,
     index: PackageIndex,
     program: std::path::PathBuf,
-    image: OnceCell<Arc<Image>>,
+    /// The image, and whether the engine is rootless.
+    engine: OnceCell<(Image, bool)>,
 }
 
 impl Docker {
@@ -58,8 +58,8 @@ impl Docker {
             tag: tag.unwrap_or_else(|| DEFAULT_TAG.to_owned()),
             data: DataFolder::open()?,
             index: PackageIndex::of_host(),
-            program: std::env::current_exe().context("cannot find takeback's own program")?,
-            image: OnceCell::new(),
+            program: guest::program()?,
+            engine: OnceCell::new(),
         })
     }
 
@@ -74,21 +74,21 @@ impl Docker {
         Ok([cli::remove_leftovers(data)?, image::remove_derived()?].concat())
     }
 
-    async fn image(&self, report: &Report) -> anyhow::Result<&Image> {
+    async fn engine(&self, report: &Report) -> anyhow::Result<&(Image, bool)> {
         let find = || {
             let (tag, packages) = (self.tag.clone(), self.settings.packages.clone());
             let (data, report) = (self.data.clone(), report.clone());
             command::detached(move || {
                 let image = Image::ready(&tag, &packages, &report)?;
                 std::thread::spawn(move || (cli::remove_leftovers(&data), data.sweep()));
-                Ok(Arc::new(image))
+                Ok((image, account::is_rootless()?))
             })
         };
-        Ok(self.image.get_or_try_init(find).await?)
+        self.engine.get_or_try_init(find).await
     }
 
     async fn start(&self, request: Request) -> anyhow::Result<Launched> {
-        let image = self.image(&request.report).await?;
+        let (image, is_rootless) = self.engine(&request.report).await?;
         let workspace = self.data.workspace(request.workspace.as_deref(), &request.id)?;
         let container = Container::reserve(&self.data, &request.id)?;
         let mut binds = self.binds(&workspace.path);
@@ -98,7 +98,7 @@ impl Docker {
         )?;
         let set_aside = workspace.set_aside.path().to_owned();
         binds.extend(protect::show_set_aside(&set_aside, &covers));
-        let (user, group) = account::choose(&workspace.path)?;
+        let (user, group) = account::choose(&workspace.path, *is_rootless)?;
         if user == account::STAND_IN {
             for bind in binds.iter().filter(|bind| bind.writable) {
                 account::admit_stand_in(&bind.host)?;
@@ -110,7 +110,6 @@ impl Docker {
             program: guest::PROGRAM.into(),
             workspace: GUEST_WORKSPACE.into(),
         };
-        let watched = watch::Watched::new(&covers);
         let mut child = Command::from(cli::docker(&["run", "--name", &container.name]))
             .args(options(&self.settings))
             .arg(format!("--user={user}:{group}"))
@@ -138,23 +137,12 @@ impl Docker {
         }
         tokio::spawn(async move { tokio::io::copy(&mut log, &mut tokio::io::stderr()).await });
 
-        // Nothing can be mounted in a running container, so one that has lost a cover must end.
-        let name = container.name.clone();
-        let watch = watched.start(move |_| {
-            let mut kill = Command::from(cli::docker(&["kill", &name]));
-            async move {
-                tracing::warn!(
-                    "a protected file was replaced, so the container that shows it ends"
-                );
-                Ok(kill.output().await.map(drop)?)
-            }
-        });
         Ok(Launched {
             reader: Box::new(reader),
             writer: Box::new(writer),
             guest: Guest { set_aside: SetAsideFolder::Host(set_aside), ..self.guest(image) },
             host_workspace: Some(workspace.path.clone()),
-            guard: Box::new((watch, container, child, workspace)),
+            guard: Box::new((container, child, workspace)),
         })
     }
 

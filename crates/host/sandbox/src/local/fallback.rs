@@ -4,108 +4,143 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
-use anyhow::{Context, ensure};
-use takeback_wire::plan::{LANDLOCK_UNIX_SOCKETS, Walls};
+use anyhow::{Context, bail, ensure};
+use takeback_wire::plan::{LANDLOCK_PORTS, LANDLOCK_UNIX_SOCKETS, Landlock};
 
 use super::view::DEVICES;
 use crate::protect::{self, Protection};
 use crate::{Bind, GUEST_WORKSPACE};
 
 /// With no file tree of its own, a sandbox needs the host's copies of these.
-const ALSO_READ: [&str; 5] =
-    ["/proc", "/etc/passwd", "/etc/group", "/etc/hosts", "/etc/nsswitch.conf"];
+const ALSO_READ: [&str; 4] = ["/etc/passwd", "/etc/group", "/etc/hosts", "/etc/nsswitch.conf"];
 
 /// Before this version, a cell could empty any of the user's files.
 const LANDLOCK_TRUNCATE: u32 = 3;
-const LANDLOCK_PORTS: u32 = 4;
-const LANDLOCK_SIGNALS: u32 = 6;
 
-/// Why the local sandbox runs on Landlock and seccomp alone.
+/// Lowers the version of Landlock, to try what an older kernel would do.
+const ABI_VARIABLE: &str = "TAKEBACK_LANDLOCK_ABI";
+
+/// What this kernel has in place of namespaces.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Kernel {
+    /// The version of Landlock, or 0 if there is none.
+    landlock: u32,
+    /// Whether the keeper may read the memory of the processes under it.
+    allows_tracing: bool,
+}
+
+/// Why a sandbox runs on Landlock and seccomp alone.
 #[derive(Clone, Debug)]
 pub(super) struct Fallback {
-    /// How the machine refused.
-    reason: String,
-    /// How to get the full sandbox.
-    fix: String,
-    landlock: u32,
+    kernel: Kernel,
+    /// How the machine refused namespaces, and how to get them. None if they were not asked for.
+    refusal: Option<(String, String)>,
+}
+
+impl Kernel {
+    pub(super) fn of_host() -> Self {
+        let cap = std::env::var(ABI_VARIABLE).ok().and_then(|text| text.parse().ok());
+        Self {
+            landlock: landlock_version().min(cap.unwrap_or(u32::MAX)),
+            allows_tracing: !["2", "3"].contains(&setting("kernel/yama/ptrace_scope").trim()),
+        }
+    }
+
+    /// What it lacks for walls that hold, if anything.
+    pub(super) fn lack(self) -> Option<&'static str> {
+        if self.landlock < LANDLOCK_PORTS {
+            return Some("lacks the Landlock of Linux 6.7");
+        }
+        (!self.allows_tracing).then_some("has kernel.yama.ptrace_scope above 1")
+    }
 }
 
 impl Fallback {
-    /// Fails if the kernel cannot do this much either.
-    pub(super) fn new(reason: String, program: &Path) -> anyhow::Result<Self> {
-        let (landlock, fix) = (landlock_version(), fix(program));
+    /// For `--sandbox landlock`, which accepts walls that are weak.
+    pub(super) fn chosen(kernel: Kernel) -> anyhow::Result<Self> {
         ensure!(
-            landlock >= LANDLOCK_TRUNCATE,
-            "this machine refuses user namespaces ({reason}), and lacks the Landlock of Linux 6.2 \
-             that would stand in for them. {fix} Inside a container or virtual machine that holds \
-             nothing else, --sandbox none will do."
+            kernel.landlock >= LANDLOCK_TRUNCATE,
+            "--sandbox landlock needs Linux 6.2 or later, with Landlock turned on; use --sandbox \
+             local or --sandbox docker"
         );
-        Ok(Self { reason, fix, landlock })
+        Ok(Self { kernel, refusal: None })
     }
 
-    /// What is weaker than in the full sandbox, on this kernel.
-    fn weaknesses(&self) -> Vec<&'static str> {
-        let before = |version| self.landlock < version;
-        [
-            (true, "cells see the names and command lines of the host's processes"),
-            (
-                true,
-                "cells can tell which host paths exist, and change the modes and times of yours",
-            ),
-            (true, "/dev/shm is the host's, and only the supervisor limits processes"),
-            (before(LANDLOCK_PORTS), "cells can connect to this machine's TCP servers"),
-            (before(LANDLOCK_SIGNALS), "cells can signal your other processes"),
-            (true, "the workspace keeps its host path, not /app; use TMPDIR, not /tmp"),
-            (!before(LANDLOCK_PORTS), "cells cannot connect to their own TCP servers"),
-            (before(LANDLOCK_UNIX_SOCKETS), "cells have no Unix sockets, but for pairs"),
-        ]
-        .into_iter()
-        .filter_map(|(applies, weakness)| applies.then_some(weakness))
-        .collect()
+    /// For a machine that has refused namespaces. Fails unless the walls would hold without them.
+    pub(super) fn forced(kernel: Kernel, reason: String, program: &Path) -> anyhow::Result<Self> {
+        let fix = fix(program);
+        let Some(lack) = kernel.lack() else {
+            return Ok(Self { kernel, refusal: Some((reason, fix)) });
+        };
+        let otherwise = match kernel.landlock {
+            LANDLOCK_TRUNCATE.. => {
+                format!("Or accept with --sandbox landlock that {}.", leaks(kernel).join("; "))
+            }
+            _ => "Inside a container or virtual machine that holds nothing else, --sandbox none \
+                  will do."
+                .to_owned(),
+        };
+        bail!(
+            "this machine refuses user namespaces ({reason}) and {lack}, so it cannot keep cells \
+             from the host.\n{fix}\n{otherwise}"
+        )
+    }
+
+    /// Rules that give a sandbox its `own` paths and the `shared` ones, less what is protected.
+    pub(super) fn rules(
+        &self,
+        (mut read, mut write): (Vec<PathBuf>, Vec<PathBuf>),
+        shared: &[Bind],
+        protected: &[(PathBuf, Protection)],
+    ) -> anyhow::Result<Landlock> {
+        read.extend(ALSO_READ.map(PathBuf::from));
+        for bind in shared {
+            let covers = protect::covers(bind, protected)?.into_iter();
+            let mut kept = covers.filter(|cover| cover.protection != Protection::Pinned);
+            if !bind.writable {
+                let hidden: Vec<_> = kept.map(|cover| cover.host).collect();
+                read.extend(all_but(&bind.host, &hidden));
+            } else if let Some(cover) = kept.next() {
+                bail!(
+                    "'{}' must be kept from cells, but lies in '{}', and without user namespaces a \
+                     folder can only be shared whole. Move one of them, or see `takeback doctor`.",
+                    cover.host.display(),
+                    bind.host.display()
+                );
+            } else {
+                write.push(bind.host.clone());
+            }
+        }
+        let devices = DEVICES.iter().map(PathBuf::from).collect();
+        let (abi, is_weak) = (self.kernel.landlock, self.kernel.lack().is_some());
+        Ok(Landlock { abi, is_weak, read, write, devices })
     }
 }
 
 impl fmt::Display for Fallback {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(
-            formatter,
-            "This machine refuses user namespaces ({}), so the sandbox is a weaker one, of \
-             Landlock and seccomp:\n- {}\n{}",
-            self.reason,
-            self.weaknesses().join("\n- "),
-            self.fix
-        )
-    }
-}
-
-/// Landlock rules that give a sandbox `own` folders and `shared` ones, less what is protected.
-pub(super) fn walls(
-    scratch: &Path,
-    own: (Vec<PathBuf>, Vec<PathBuf>),
-    shared: &[Bind],
-    protected: &[(PathBuf, Protection)],
-) -> anyhow::Result<Walls> {
-    let (mut read, mut write) = own;
-    read.extend(ALSO_READ.map(PathBuf::from));
-    write.extend(DEVICES.iter().map(PathBuf::from));
-    for bind in shared {
-        let covers = protect::covers(bind, protected)?;
-        let mut kept = covers.into_iter().filter(|cover| cover.protection != Protection::Pinned);
-        if !bind.writable {
-            let hidden: Vec<_> = kept.map(|cover| cover.host).collect();
-            read.extend(all_but(&bind.host, &hidden));
-        } else if let Some(cover) = kept.next() {
-            anyhow::bail!(
-                "'{}' must be kept from cells, but lies in '{}', and without user namespaces a \
-                 folder can only be shared whole. Move one of them, or see `takeback doctor`.",
-                cover.host.display(),
-                bind.host.display()
-            );
-        } else {
-            write.push(bind.host.clone());
+        let landlock = self.kernel.landlock;
+        let differences = [
+            (true, "the workspace keeps its host path, not /app; use TMPDIR, not /tmp"),
+            (
+                true,
+                "cells can tell whether a host path exists, and only the supervisor limits processes",
+            ),
+            (landlock >= LANDLOCK_PORTS, "cells cannot connect to their own TCP servers"),
+            (landlock < LANDLOCK_UNIX_SOCKETS, "cells have no Unix sockets, but for pairs"),
+        ];
+        let mut lines = leaks(self.kernel);
+        lines.extend(differences.into_iter().filter_map(|(applies, line)| applies.then_some(line)));
+        let lines = lines.join("\n- ");
+        match &self.refusal {
+            None => write!(formatter, "The walls are Landlock and seccomp:\n- {lines}"),
+            Some((reason, fix)) => write!(
+                formatter,
+                "This machine refuses user namespaces ({reason}), so the walls are Landlock and \
+                 seccomp:\n- {lines}\n{fix}"
+            ),
         }
     }
-    Ok(Walls::Landlock { scratch: scratch.to_owned(), read, write })
 }
 
 /// Stands in for a mount with a link in the workspace.
@@ -133,6 +168,17 @@ pub(super) fn link(bind: &Bind, workspace: &Path) -> anyhow::Result<()> {
         .with_context(|| format!("cannot make the link '{}'", link.display()))
 }
 
+/// What cells can do to the host behind weak walls.
+fn leaks(kernel: Kernel) -> Vec<&'static str> {
+    let is_weak = kernel.lack().is_some();
+    let all = [
+        (is_weak, "cells can read the command lines of the host's processes"),
+        (is_weak, "cells can change the modes and times of your files, and share your /dev/shm"),
+        (kernel.landlock < LANDLOCK_PORTS, "cells can connect to this machine's TCP servers"),
+    ];
+    all.into_iter().filter_map(|(applies, leak)| applies.then_some(leak)).collect()
+}
+
 /// Landlock can only allow, so a folder with something hidden in it is given piece by piece.
 fn all_but(path: &Path, hidden: &[PathBuf]) -> Vec<PathBuf> {
     if !hidden.iter().any(|hidden| hidden.starts_with(path)) {
@@ -147,9 +193,7 @@ fn all_but(path: &Path, hidden: &[PathBuf]) -> Vec<PathBuf> {
 }
 
 fn fix(program: &Path) -> String {
-    let is = |setting: &str, value: &str| {
-        fs::read_to_string(Path::new("/proc/sys").join(setting)).is_ok_and(|v| v.trim() == value)
-    };
+    let is = |name: &str, value: &str| setting(name).trim() == value;
     if ["/.dockerenv", "/run/.containerenv"].iter().any(|mark| Path::new(mark).exists()) {
         "For the full sandbox, start this container with --security-opt seccomp=unconfined \
          --security-opt apparmor=unconfined --security-opt systempaths=unconfined."
@@ -170,7 +214,10 @@ fn fix(program: &Path) -> String {
     }
 }
 
-/// The kernel's Landlock version, or 0 if it has none.
+fn setting(name: &str) -> String {
+    fs::read_to_string(Path::new("/proc/sys").join(name)).unwrap_or_default()
+}
+
 #[allow(unsafe_code)]
 fn landlock_version() -> u32 {
     const ASK_FOR_VERSION: u32 = 1;

@@ -5,20 +5,21 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
+use takeback_wire::SetAsideFolder;
 use takeback_wire::plan::Walls;
 use tokio::sync::OnceCell;
 
-use super::start::start;
+use super::start::{Started, start};
 use crate::data::{Lease, Workspace};
-use crate::guest::Places;
+use crate::guest::{self, Places};
 use crate::python::Environment;
-use crate::{DataFolder, Launched, PackageIndex, Report, Request, Settings, command};
+use crate::{DataFolder, Guest, Launched, PackageIndex, Report, Request, Settings, command};
 
 pub(super) struct Host {
     pub settings: Settings,
     pub data: DataFolder,
     pub index: PackageIndex,
-    /// takeback's own program.
+    /// The guest's program.
     pub program: PathBuf,
     environment: OnceCell<Arc<Environment>>,
 }
@@ -38,7 +39,7 @@ impl Host {
             settings,
             data: DataFolder::open()?,
             index: PackageIndex::of_host(),
-            program: std::env::current_exe().context("cannot find takeback's own program")?,
+            program: guest::program()?,
             environment: OnceCell::new(),
         })
     }
@@ -87,6 +88,19 @@ impl Host {
         };
         let guest = places.guest(&folders.workspace.path, &self.settings);
         let started = start(&self.program, walls, &self.program, &guest).await?;
-        Ok(started.into_launched(guest, folders, None))
+        Ok(folders.into_launched(started, guest))
+    }
+}
+
+impl Folders {
+    pub(super) fn into_launched(self, started: Started, guest: Guest) -> Launched {
+        let set_aside = SetAsideFolder::Host(self.workspace.set_aside.path().to_owned());
+        Launched {
+            reader: Box::new(started.reader),
+            writer: Box::new(started.writer),
+            guest: Guest { set_aside, ..guest },
+            host_workspace: Some(self.workspace.path.clone()),
+            guard: Box::new((started.keeper, self)),
+        }
     }
 }

@@ -12,7 +12,7 @@ use std::sync::OnceLock;
 use futures::future::BoxFuture;
 use takeback_wire::plan::Walls;
 
-use self::fallback::Fallback;
+use self::fallback::{Fallback, Kernel};
 use self::host::Host;
 pub use self::unconfined::Unconfined;
 use self::view::System;
@@ -20,12 +20,12 @@ use crate::guest::{self, Places};
 use crate::protect::{self, Protection};
 use crate::python::Environment;
 use crate::status::Refused;
-use crate::watch::Watched;
 use crate::{Backend, Bind, GUEST_WORKSPACE, Launched, Request, Settings};
 
 /// Starts sandboxes on this machine.
 pub struct Local {
     host: Host,
+    kernel: Kernel,
     view: OnceLock<View>,
     /// Settled by the first launch, so that no later failure can weaken a running server.
     fallback: OnceLock<Option<Fallback>>,
@@ -40,29 +40,54 @@ struct View {
 impl Local {
     /// Quick: the Python environment is left to the first launch.
     pub fn new(settings: Settings) -> anyhow::Result<Self> {
-        Ok(Self { host: Host::new(settings)?, view: OnceLock::new(), fallback: OnceLock::new() })
+        let local = Self::unsettled(settings)?;
+        // Where Landlock could not stand in, a refusal should not wait for the first call.
+        if local.kernel.lack().is_some()
+            && let Err(error) = start::probe(&local.host.program)
+        {
+            local.fall_back(error)?;
+        }
+        Ok(local)
+    }
+
+    /// `--sandbox landlock`, which asks for no namespaces and takes what walls the kernel has.
+    pub fn with_landlock(settings: Settings) -> anyhow::Result<Self> {
+        let local = Self::unsettled(settings)?;
+        Ok(Self { fallback: Some(Fallback::chosen(local.kernel)?).into(), ..local })
+    }
+
+    fn unsettled(settings: Settings) -> anyhow::Result<Self> {
+        let (host, kernel) = (Host::new(settings)?, Kernel::of_host());
+        Ok(Self { host, kernel, view: OnceLock::new(), fallback: OnceLock::new() })
     }
 
     fn fallback(&self) -> Option<&Fallback> {
         self.fallback.get()?.as_ref()
     }
 
+    /// Turns to Landlock if `error` is a refusal of namespaces, and they have never worked.
+    fn fall_back(&self, error: anyhow::Error) -> anyhow::Result<&Fallback> {
+        if error.is::<Refused>() && self.fallback.get().is_none() {
+            let fallback = Fallback::forced(self.kernel, error.to_string(), &self.host.program)?;
+            tracing::warn!("{fallback}");
+            let _ = self.fallback.set(Some(fallback));
+        }
+        self.fallback().ok_or(error)
+    }
+
     async fn start(&self, request: Request) -> anyhow::Result<Launched> {
         let environment = self.host.environment(&request.report).await?;
-        if self.fallback().is_none() {
-            match self.in_namespaces(environment, &request).await {
-                Err(error)
-                    if error.is::<Refused>() && !matches!(self.fallback.get(), Some(None)) =>
-                {
-                    let fallback = Fallback::new(error.to_string(), &self.host.program)?;
-                    if self.fallback.set(Some(fallback.clone())).is_ok() {
-                        tracing::warn!("{fallback}");
-                    }
+        let fallback = match self.fallback() {
+            Some(fallback) => fallback,
+            None => match self.in_namespaces(environment, &request).await {
+                Ok(launched) => {
+                    let _ = self.fallback.set(None);
+                    return Ok(launched);
                 }
-                result => return result.inspect(|_| drop(self.fallback.set(None))),
-            }
-        }
-        self.under_landlock(environment, &request).await
+                Err(error) => self.fall_back(error)?,
+            },
+        };
+        self.under_landlock(fallback, environment, &request).await
     }
 
     async fn in_namespaces(
@@ -87,9 +112,9 @@ impl Local {
         ]);
         binds.extend(certificates.iter().map(|path| Bind::read_only(path, guest::CERTIFICATES)));
         binds.extend(settings.binds.iter().cloned());
-        let covers = protect::all_covers(&binds, protected)?;
+        binds.iter().try_for_each(|bind| protect::check_reopened(settings, bind, protected))?;
+        let covers = protect::all_covers(&binds, &with_whole_venv(protected, environment, &binds))?;
         binds.extend(protect::show_set_aside(folders.workspace.set_aside.path(), &covers));
-        let watched = Watched::new(&covers);
         let walls = Walls::Namespaces {
             scratch: folders.scratch.path().to_owned(),
             steps: view::steps(system, &binds, &covers, settings.shared_memory()),
@@ -100,12 +125,12 @@ impl Local {
         places.programs.extend(environment.inherited_programs());
         let guest = places.guest(GUEST_WORKSPACE.as_ref(), settings);
         let started = start::start(program, walls, guest::PROGRAM.as_ref(), &guest).await?;
-        let watch = started.keep_covered(program, watched);
-        Ok(started.into_launched(guest, folders, Some(watch)))
+        Ok(folders.into_launched(started, guest))
     }
 
     async fn under_landlock(
         &self,
+        fallback: &Fallback,
         environment: &Environment,
         request: &Request,
     ) -> anyhow::Result<Launched> {
@@ -120,8 +145,8 @@ impl Local {
         let mut shared = system.binds();
         shared.push(Bind::writable(&folders.workspace.path, GUEST_WORKSPACE));
         shared.extend(settings.binds.iter().cloned());
-        let walls =
-            fallback::walls(folders.scratch.path(), (read, write.into()), &shared, protected)?;
+        let rules = fallback.rules((read, write.into()), &shared, protected)?;
+        let walls = Walls::Landlock { scratch: folders.scratch.path().to_owned(), rules };
         for bind in &settings.binds {
             fallback::link(bind, &folders.workspace.path)?;
         }
@@ -151,4 +176,16 @@ impl Backend for Local {
     fn caveat(&self) -> Option<String> {
         self.fallback().map(Fallback::to_string)
     }
+}
+
+/// Covers a virtual environment as one folder where it can, since the host's tools replace its parts.
+fn with_whole_venv(
+    protected: &[(PathBuf, Protection)],
+    environment: &Environment,
+    binds: &[Bind],
+) -> Vec<(PathBuf, Protection)> {
+    let prefix = protect::resolve(&environment.interpreter.prefix);
+    let holds_work = binds.iter().any(|bind| bind.writable && bind.host.starts_with(&prefix));
+    let is_whole = prefix.join("pyvenv.cfg").is_file() && !holds_work;
+    protected.iter().cloned().chain(is_whole.then_some((prefix, Protection::ReadOnly))).collect()
 }

@@ -159,7 +159,7 @@ pub(super) fn steps(
     steps
 }
 
-pub(super) fn cover(cover: &Cover) -> Step {
+fn cover(cover: &Cover) -> Step {
     let content = match cover.protection {
         Protection::Pinned => Content::Pinned(Access::Write),
         Protection::ReadOnly => Content::Pinned(Access::Read),
