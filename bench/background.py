@@ -13,7 +13,7 @@ from pathlib import Path
 from random import Random
 
 from .client import Agent
-from .model import Session, Walk
+from .model import UNDO_STEPS, Session, Walk
 
 # For the server that is walked, since some of the work grows until it is stopped.
 FLAGS = ("--memory", "768M")
@@ -91,7 +91,7 @@ class BackgroundWalk(Walk):
         else:
             assert name in stopped(notes), notes
         if deed == "grow":
-            self.accept_dropped_steps()
+            self.replace_dropped_steps()
 
     def fault_in_a_cell(self, session: Session) -> None:
         name = self.start(session, "", self.random.choice(QUICK_FAULTS))
@@ -117,11 +117,15 @@ class BackgroundWalk(Walk):
         left = [name for name in writers(session) if name not in names]
         session.present = {**session.present, "writers": left}
 
-    def accept_dropped_steps(self) -> None:
-        """The oldest steps may have made room, before the work that grew was stopped."""
+    def replace_dropped_steps(self) -> None:
+        """Steps may have made room for the work that grew. New ones push out the uncertainty."""
+        current = self.handle
         for handle, session in self.sessions.items():
-            kept = self.agent.ok("session_state", session=handle).json["undo_steps"]
-            del session.steps[: len(session.steps) - kept]
+            self.handle = handle
+            if self.call("session_state").json["undo_steps"] != len(session.steps):
+                for _ in range(UNDO_STEPS):
+                    self.cell(session)
+        self.handle = current
 
     def written(self) -> list[str]:
         return (self.workspace / "effects").read_text().split()

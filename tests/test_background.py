@@ -172,6 +172,12 @@ def test_a_thread_that_fails_during_a_cell_costs_that_cell_alone(agent, fault):
     assert agent.run("worker.join(); kept, other.is_alive()") == "(1, True)"
 
 
+def test_a_thread_is_not_blamed_for_a_cell_that_grows(agent):
+    agent.run("other = thread(bystander)")
+    text = agent.fail("grow()")
+    assert "Out of memory" in text and "stopped" not in text
+
+
 def test_a_thread_that_takes_the_gil_during_a_cell_is_stopped_at_its_timeout(agent):
     agent.run("worker = later(spin)")
     code = "kept = 2; open('go', 'w').close(); time.sleep(99)"
