@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 use core::sync::atomic::AtomicI32;
 use core::sync::atomic::Ordering::Relaxed;
 
-use crate::protocol::{CULPRIT, Order, RENAMED, record};
+use crate::protocol::{CULPRIT, RENAMED, WakeRequest, record};
 use crate::report::{Loss, Report};
 use crate::sys::{self, syscall};
 use crate::threads::{Parked, Thread};
@@ -45,7 +45,7 @@ pub(crate) fn name_culprit() {
 /// Python code would be too late for that: it gives up the GIL to any thread that waits for it.
 pub(crate) fn start_threads(
     parked: &Parked,
-    order: &Order,
+    request: &WakeRequest,
     python: &Python,
     report: &mut Report,
 ) -> sys::Result<()> {
@@ -54,7 +54,7 @@ pub(crate) fn start_threads(
     let (mut names, mut busy) = (Vec::new(), Vec::new());
     let mut start = |thread: &Thread, report: &mut Report| -> sys::Result<()> {
         let (former, ident, is_blocked) = (thread.tid, thread.ident(), thread.is_blocked());
-        let tid = thread.start(!is_blocked && order.wake.is_throwaway())?;
+        let tid = thread.start(!is_blocked && request.wake.is_throwaway())?;
         names.extend(record(RENAMED, [tid, former]));
         let kind = if is_blocked { Loss::BlockedThread } else { Loss::BusyThread };
         report.add(kind, tid, format!("{ident}").as_bytes());
@@ -63,7 +63,7 @@ pub(crate) fn start_threads(
     // A blocked thread will do nothing by itself, so it cannot be the cause of anything.
     let mut suspects = Vec::new();
     for thread in parked.threads() {
-        match order.suspects.iter().find(|suspect| suspect.tid == thread.tid) {
+        match request.suspects.iter().find(|suspect| suspect.tid == thread.tid) {
             _ if thread.is_blocked() => {}
             Some(suspect) => {
                 suspects.push((thread, suspect));
@@ -78,7 +78,7 @@ pub(crate) fn start_threads(
         // One that came back from a first exception has caught it, or never left a native call.
         let ident = thread.ident();
         let is_python = raise(ident, if suspect.strikes > 1 { python.halt } else { python.stop });
-        let is_left_out = (is_python || order.stop_all_if_unexplained)
+        let is_left_out = (is_python || request.stop_all_if_unexplained)
             && suspect.strikes > 1 + u8::from(thread.in_system_call);
         if !is_left_out {
             start(thread, report)?;
@@ -92,9 +92,9 @@ pub(crate) fn start_threads(
         report.add(Loss::Explained, -1, b"");
     }
     for ident in busy {
-        if order.wake.is_throwaway() {
+        if request.wake.is_throwaway() {
             raise(ident, python.pause);
-        } else if order.stop_all_if_unexplained && !is_explained && raise(ident, python.stop) {
+        } else if request.stop_all_if_unexplained && !is_explained && raise(ident, python.stop) {
             report.add(Loss::SuspectedThread, -1, format!("{ident}").as_bytes());
         }
     }

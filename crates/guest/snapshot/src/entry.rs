@@ -4,15 +4,15 @@ use alloc::vec::Vec;
 
 use crate::arena::ARENA;
 use crate::descriptors::{Plumbing, Table};
-use crate::protocol::{Order, Wake};
+use crate::protocol::{Wake, WakeRequest};
 use crate::report::Report;
 use crate::sys::{self, Owned, syscall};
 use crate::threads::{Parked, Rseq};
 use crate::{blame, hot_pages, mappings, object_heap, read_only};
 
-/// Mirrored by `_Request` in the kernel's `snapshot.py`.
+/// Mirrored by `_Arguments` in the kernel's `snapshot.py`.
 #[repr(C)]
-pub struct Request {
+pub struct Arguments {
     /// The socket that the frozen copy listens on. The caller closes it afterwards.
     channel: i32,
     control: i32,
@@ -35,10 +35,10 @@ pub struct Request {
 /// # Safety
 /// Call it on the main thread, and never while another function of this library runs.
 #[cfg_attr(shared_object, unsafe(no_mangle))]
-pub unsafe extern "C" fn takeback_freeze(request: &mut Request) -> i32 {
+pub unsafe extern "C" fn takeback_freeze(arguments: &mut Arguments) -> i32 {
     let mask = sys::set_signal_mask(u64::MAX);
     // SAFETY: the last call has returned, and all that outlived it was the report.
-    let result = unsafe { ARENA.reset() }.and_then(|()| freeze(request));
+    let result = unsafe { ARENA.reset() }.and_then(|()| freeze(arguments));
     sys::set_signal_mask(mask);
     match result {
         Ok(wake) => wake.map_or(0, |wake| wake as i32),
@@ -82,9 +82,9 @@ pub extern "C" fn takeback_allocate_object_arena(_context: usize, size: usize) -
     object_heap::allocate(size).unwrap_or(0)
 }
 
-fn freeze(request: &mut Request) -> sys::Result<Option<Wake>> {
+fn freeze(arguments: &mut Arguments) -> sys::Result<Option<Wake>> {
     let parked = Parked::all()?;
-    let mut table = Table::survey(request.channel, request.control, request.output)?;
+    let mut table = Table::survey(arguments.channel, arguments.control, arguments.output)?;
     let alarm = alarm();
     if sys::clone_as_sibling()? != 0 {
         drop(parked);
@@ -101,33 +101,35 @@ fn freeze(request: &mut Request) -> sys::Result<Option<Wake>> {
     }
     let mut ready = Vec::from(sys::pid().to_ne_bytes());
     let is_busy =
-        request.has_tasks || alarm != [0; 4] || parked.threads().any(|each| !each.is_blocked());
+        arguments.has_tasks || alarm != [0; 4] || parked.threads().any(|each| !each.is_blocked());
     ready.extend([table.claims_anything(), is_busy].map(u8::from));
     ready.extend_from_slice(table.write_locked_path().unwrap_or_default());
-    let _ = sys::write(request.channel, &ready);
+    let _ = sys::write(arguments.channel, &ready);
 
-    let (order, plumbing) = sleep_until_cloned(request.channel);
+    let (request, plumbing) = sleep_until_cloned(arguments.channel);
     rename(&name);
-    let Ok(report) = take_over(request, &order, plumbing, &table, &parked) else { sys::exit(1) };
-    if !order.wake.is_throwaway() {
+    let Ok(report) = take_over(arguments, &request, plumbing, &table, &parked) else {
+        sys::exit(1)
+    };
+    if !request.wake.is_throwaway() {
         // SAFETY: four words have the layout of `struct itimerval`.
         let _ = unsafe { syscall!(SETITIMER, 0, &alarm, 0) };
     }
     let report = report.0.leak();
-    (request.report, request.report_length) = (report.as_ptr(), report.len());
-    Ok(Some(order.wake))
+    (arguments.report, arguments.report_length) = (report.as_ptr(), report.len());
+    Ok(Some(request.wake))
 }
 
 /// The whole life of a frozen process. Returns only in a clone of it.
-fn sleep_until_cloned(channel: i32) -> (Order, Plumbing) {
+fn sleep_until_cloned(channel: i32) -> (WakeRequest, Plumbing) {
     loop {
-        let Some((order, plumbing)) = receive_order(channel) else {
+        let Some((request, plumbing)) = receive_wake(channel) else {
             // SAFETY: takes no address. Freeing a large copy should not slow a running cell.
             let _ = unsafe { syscall!(SETPRIORITY, 0, 0, 10) };
             sys::exit(0);
         };
         match sys::clone_as_sibling() {
-            Ok(0) => return (order, plumbing),
+            Ok(0) => return (request, plumbing),
             cloned => {
                 drop(plumbing);
                 let _ = sys::write(channel, &cloned.unwrap_or_else(|error| -error.0).to_ne_bytes());
@@ -137,8 +139,8 @@ fn sleep_until_cloned(channel: i32) -> (Order, Plumbing) {
 }
 
 fn take_over(
-    request: &Request,
-    order: &Order,
+    arguments: &Arguments,
+    request: &WakeRequest,
     plumbing: Plumbing,
     table: &Table,
     parked: &Parked,
@@ -150,31 +152,31 @@ fn take_over(
         syscall!(SETSID)?;
         syscall!(PRCTL, PR_SET_PDEATHSIG, SIGKILL)?;
     }
-    let (wake, mut report) = (order.wake, Report::default());
+    let (wake, mut report) = (request.wake, Report::default());
     let disabled = table.attach(wake, &plumbing, &mut report);
     mappings::review(wake, &disabled, &mut report);
     if wake == Wake::Look {
         // Before the threads exist, so that they inherit it.
         read_only::confine_thread()?;
     }
-    parked.adopt(Rseq { offset: request.rseq_offset, size: request.rseq_size as usize });
-    blame::start_threads(parked, order, &request.python, &mut report)?;
+    parked.adopt(Rseq { offset: arguments.rseq_offset, size: arguments.rseq_size as usize });
+    blame::start_threads(parked, request, &arguments.python, &mut report)?;
     Ok(report)
 }
 
-fn receive_order(channel: i32) -> Option<(Order, Plumbing)> {
+fn receive_wake(channel: i32) -> Option<(WakeRequest, Plumbing)> {
     const TWO_DESCRIPTORS: usize = 24;
-    let (mut bytes, mut rights) = ([0u8; Order::BYTES], [0usize; 3]);
-    let vector = [&raw mut bytes as usize, Order::BYTES];
+    let (mut bytes, mut rights) = ([0u8; WakeRequest::BYTES], [0usize; 3]);
+    let vector = [&raw mut bytes as usize, WakeRequest::BYTES];
     let mut header =
         [0, 0, &raw const vector as usize, 1, &raw mut rights as usize, TWO_DESCRIPTORS, 0];
     // SAFETY: the arrays have the layouts of `msghdr`, `iovec` and a `cmsghdr` with its data.
     let length = unsafe { syscall!(RECVMSG, channel, &mut header, 0) }.ok()?;
-    if length != Order::BYTES || rights[0] != TWO_DESCRIPTORS {
+    if length != WakeRequest::BYTES || rights[0] != TWO_DESCRIPTORS {
         return None;
     }
     let (control, output) = (Owned(rights[2] as i32), Owned((rights[2] >> 32) as i32));
-    Some((Order::decode(&bytes)?, Plumbing { control, output }))
+    Some((WakeRequest::decode(&bytes)?, Plumbing { control, output }))
 }
 
 /// The pending `alarm`, which a clone does not inherit.

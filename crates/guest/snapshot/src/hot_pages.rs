@@ -15,7 +15,7 @@ pub(crate) fn learn() {
     let Ok(page_map) = sys::open(b"/proc/self/pagemap", sys::O_RDONLY) else { return };
     let (mut count, mut pages, mut run_end, mut entries) = (0, 0, 0, [0u8; 4096]);
     for mapping in mappings::all() {
-        if mapping.permissions != *b"rw-p" || mapping.length > LARGEST_MAPPING {
+        if mapping.permissions != *b"rw-p" || mapping.length > MAX_MAPPING_BYTES {
             continue;
         }
         let end = mapping.start + mapping.length;
@@ -66,7 +66,7 @@ pub(crate) fn copy_ahead() {
 }
 
 const MAX_PAGES: usize = 1024;
-const LARGEST_MAPPING: usize = 256 << 20;
+const MAX_MAPPING_BYTES: usize = 256 << 20;
 
 /// The start and the length of each run of pages.
 static RUNS: [[AtomicUsize; 2]; MAX_PAGES] =

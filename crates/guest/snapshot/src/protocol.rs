@@ -3,7 +3,7 @@
 //! - Once frozen, it sends its pid (four bytes, native order), a byte that is 1 if waking it
 //!   claims files, locks or ports, a byte that is 1 if it has work that goes on by itself, and the
 //!   path of a file that it had locked for writing, if any.
-//! - To wake a clone, the supervisor sends an [`Order`] with two descriptors: the new control
+//! - To wake a clone, the supervisor sends a [`WakeRequest`] with two descriptors: the new control
 //!   socket and the new output pipe. The answer is the clone's pid, or a negated `errno`.
 //! - It exits when the socket closes.
 //!
@@ -16,7 +16,7 @@ pub const RENAMED: [u8; 8] = *b"\xffrenamed";
 pub const MAX_SUSPECTS: usize = 64;
 
 /// Asks a frozen process for a clone.
-pub struct Order {
+pub struct WakeRequest {
     pub wake: Wake,
     /// Stops every busy thread, unless a new suspect is among them.
     pub stop_all_if_unexplained: bool,
@@ -53,7 +53,7 @@ impl Wake {
     }
 }
 
-impl Order {
+impl WakeRequest {
     pub const BYTES: usize = 2 + 6 * MAX_SUSPECTS;
 
     pub fn encode(&self) -> impl Iterator<Item = u8> {

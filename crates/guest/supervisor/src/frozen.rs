@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::net::{
     AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
-use takeback_snapshot::protocol::Order;
+use takeback_snapshot::protocol::WakeRequest;
 use takeback_wire::{SnapshotError, clock};
 use tokio::net::UnixDatagram;
 use tokio::sync::{Mutex, OnceCell};
@@ -153,12 +153,12 @@ impl Frozen {
     /// Returns the pid of a clone that talks on these descriptors.
     pub(super) async fn wake(
         &self,
-        order: &Order,
+        request: &WakeRequest,
         plumbing: [BorrowedFd<'_>; 2],
     ) -> Result<i32, SnapshotError> {
         self.ready().await?;
         let _turn = self.waking.lock().await;
-        send_with(self.channel.as_fd(), &order.encode().collect::<Vec<_>>(), &plumbing)?;
+        send_with(self.channel.as_fd(), &request.encode().collect::<Vec<_>>(), &plumbing)?;
         let Ok(answer) = clock::timeout(FREEZE_DEADLINE, self.receive()).await else {
             // A late answer would be taken for the next one.
             self.release();

@@ -65,15 +65,15 @@ def load(image: bytes) -> None:
         _library = ctypes.PyDLL(f"/proc/self/fd/../fd/./{file.fileno()}")
         _put_objects_on_huge_pages(_library)
     with suppress(ValueError):
-        _request.rseq_offset = ctypes.c_ssize_t.in_dll(libc, "__rseq_offset").value
-        _request.rseq_size = ctypes.c_uint.in_dll(libc, "__rseq_size").value
+        _arguments.rseq_offset = ctypes.c_ssize_t.in_dll(libc, "__rseq_offset").value
+        _arguments.rseq_size = ctypes.c_uint.in_dll(libc, "__rseq_size").value
 
 
 def freeze(channel: int, control: int, output: int, has_tasks: bool) -> Woken | None:
     """Returns None in this process, and returns again in each clone that is woken later."""
     _release_free_memory()
-    _request.channel, _request.control, _request.output = channel, control, output
-    _request.has_tasks = has_tasks
+    _arguments.channel, _arguments.control, _arguments.output = channel, control, output
+    _arguments.has_tasks = has_tasks
     result = _library.takeback_freeze(_reference) if _library else -errno.ENOSYS
     if result < 0:
         with suppress(OSError):
@@ -81,7 +81,7 @@ def freeze(channel: int, control: int, output: int, has_tasks: bool) -> Woken | 
     _close(channel)
     if result <= 0:
         return None
-    fields = os.fsdecode(ctypes.string_at(_request.report, _request.report_length)).split("\0")
+    fields = os.fsdecode(ctypes.string_at(_arguments.report, _arguments.report_length)).split("\0")
     entries = zip(fields[::3], map(int, fields[1::3]), fields[2::3], strict=False)
     return Woken(result, [Loss(*entry) for entry in entries])
 
@@ -122,7 +122,7 @@ def _release_free_memory() -> None:
     _last_freeze = process_time()
 
 
-class _Request(ctypes.Structure):
+class _Arguments(ctypes.Structure):
     _fields_ = (
         ("channel", ctypes.c_int),
         ("control", ctypes.c_int),
@@ -140,11 +140,11 @@ class _Request(ctypes.Structure):
 
 
 _library: ctypes.PyDLL | None = None
-_request = _Request(stop=SystemExit, halt=Halt, pause=_Pause)
-_request.set_async_exception = ctypes.cast(
+_arguments = _Arguments(stop=SystemExit, halt=Halt, pause=_Pause)
+_arguments.set_async_exception = ctypes.cast(
     ctypes.pythonapi.PyThreadState_SetAsyncExc, ctypes.c_void_p
 )
-_reference = ctypes.byref(_request)
+_reference = ctypes.byref(_arguments)
 _close = os.close
 _trim = getattr(ctypes.PyDLL(None), "malloc_trim", None)
 _last_freeze = 0.0

@@ -12,7 +12,7 @@ use super::live::Branch;
 use super::states::{LastFailure, States};
 use crate::context::Context;
 use crate::job::Job;
-use crate::kernel::{Blame, Command, Done, Kernel, PATIENCE, Purpose};
+use crate::kernel::{Blame, Command, Done, Kernel, PATIENCE, WakeOptions};
 use crate::state::State;
 
 struct CopyCall<'a> {
@@ -131,8 +131,8 @@ async fn run_in_copy(
     let output = context.new_collector();
     let (frozen, _) = state.snapshot().await.map_err(Refusal::CopyNotStarted)?;
     let _pin = frozen.pin();
-    let (purpose, mut blame) = (Purpose::new(wake, state.seed), Blame::default());
-    let woken = Kernel::wake(context, frozen, purpose, &mut blame, output.clone());
+    let (options, mut blame) = (WakeOptions::new(wake, state.seed), Blame::default());
+    let woken = Kernel::wake(context, frozen, options, &mut blame, output.clone());
     let (mut copy, _) = woken.await.map_err(Refusal::CopyNotStarted)?;
     let _watch = context.watchdog.watch(copy.pid());
     let ending = copy.run(&command, peer, Some(timeout), job).await;

@@ -6,7 +6,7 @@ use takeback_snapshot::protocol::Wake;
 use takeback_wire::{Loss, Point, Refusal, Restored, Settings, SnapshotError};
 
 use super::live::Branch;
-use crate::kernel::{Kernel, Purpose, Woke};
+use crate::kernel::{Kernel, WakeOptions, Woke};
 use crate::state::State;
 
 /// What a restore does besides waking its state.
@@ -129,9 +129,9 @@ impl Branch {
         if ready.claims_anything {
             self.wait_for_dying().await;
         }
-        let purpose = Purpose { wake: Wake::Replace, seed: state.seed, list_names };
+        let options = WakeOptions { wake: Wake::Replace, seed: state.seed, list_names };
         let (blame, output) = (&mut self.blame, self.output.clone());
-        let (kernel, woke) = Kernel::wake(&self.context, frozen, purpose, blame, output).await?;
+        let (kernel, woke) = Kernel::wake(&self.context, frozen, options, blame, output).await?;
         tracing::debug!("Restored the state {:?}", state.label);
         self.kernel = Some(kernel);
         Ok(woke)

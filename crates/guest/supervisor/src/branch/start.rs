@@ -10,7 +10,7 @@ use super::live::Branch;
 use super::states::States;
 use crate::context::Context;
 use crate::frozen::Frozen;
-use crate::kernel::{Blame, Command, Kernel, Purpose, Ready};
+use crate::kernel::{Blame, Command, Kernel, Ready, WakeOptions};
 use crate::state::State;
 
 impl Branch {
@@ -33,8 +33,8 @@ impl Branch {
             return Err(Refusal::WriteLocked { path });
         }
         let mut child = Self::new(context.clone(), state.clone());
-        let (purpose, output) = (Purpose::new(Wake::Branch, state.seed), child.output.clone());
-        let woken = Kernel::wake(context, frozen, purpose, &mut child.blame, output).await;
+        let (options, output) = (WakeOptions::new(Wake::Branch, state.seed), child.output.clone());
+        let woken = Kernel::wake(context, frozen, options, &mut child.blame, output).await;
         let (kernel, woke) = woken.map_err(Refusal::BranchNotStarted)?;
         child.kernel = Some(kernel);
         for (name, named) in parent.named.borrow().iter() {
@@ -73,8 +73,8 @@ async fn first_snapshot(
     // and wipes out the traces of both, so it runs whatever came of the first.
     let _trial = rehearse(context, kernel).await;
     let frozen = rehearse(context, kernel).await?;
-    let purpose = Purpose::new(Wake::Copy, None);
-    Kernel::wake(context, &frozen, purpose, &mut Blame::default(), context.new_collector()).await?;
+    let options = WakeOptions::new(Wake::Copy, None);
+    Kernel::wake(context, &frozen, options, &mut Blame::default(), context.new_collector()).await?;
     Ok(frozen)
 }
 

@@ -1,6 +1,8 @@
 //! Remembers which background work has brought a kernel down, so that its clones stop that work.
 
-use takeback_snapshot::protocol::{CULPRIT, MAX_SUSPECTS, Order, RENAMED, Suspect, Wake, records};
+use takeback_snapshot::protocol::{
+    CULPRIT, MAX_SUSPECTS, RENAMED, Suspect, Wake, WakeRequest, records,
+};
 use takeback_wire::{Frame, Limit};
 
 use super::Kernel;
@@ -47,8 +49,8 @@ impl Blame {
         self.suspects.truncate(MAX_SUSPECTS);
     }
 
-    pub(super) fn order(&self, wake: Wake) -> Order {
-        Order {
+    pub(super) fn request(&self, wake: Wake) -> WakeRequest {
+        WakeRequest {
             wake,
             stop_all_if_unexplained: self.is_background && !self.is_main_thread,
             suspects: std::array::from_fn(|at| self.suspects.get(at).copied().unwrap_or_default()),

@@ -55,15 +55,15 @@ pub(super) struct Kernel {
     writes: Option<u64>,
 }
 
-/// What a clone is for.
+/// How to wake a clone.
 #[derive(Clone, Copy)]
-pub(super) struct Purpose {
+pub(super) struct WakeOptions {
     pub wake: Wake,
     pub seed: Option<u64>,
     pub list_names: bool,
 }
 
-impl Purpose {
+impl WakeOptions {
     pub(super) fn new(wake: Wake, seed: Option<u64>) -> Self {
         Self { wake, seed, list_names: false }
     }
@@ -114,7 +114,7 @@ impl Kernel {
     pub(super) async fn wake(
         context: &Context,
         frozen: &Frozen,
-        Purpose { wake, seed, list_names }: Purpose,
+        WakeOptions { wake, seed, list_names }: WakeOptions,
         blame: &mut Blame,
         output: Rc<Collector>,
     ) -> Result<(Self, Woke), SnapshotError> {
@@ -123,8 +123,8 @@ impl Kernel {
             for _ in 0..if is_busy { MAX_WAKES } else { 1 } {
                 context.watchdog.wait_for_room().await;
                 let ([control, their_control], [reader, writer]) = plumbing()?;
-                let (order, before) = (blame.order(wake), Instant::now());
-                let pid = frozen.wake(&order, [their_control.as_fd(), writer.as_fd()]).await?;
+                let (request, before) = (blame.request(wake), Instant::now());
+                let pid = frozen.wake(&request, [their_control.as_fd(), writer.as_fd()]).await?;
                 drop((their_control, writer));
                 let process = context.processes.track_kernel(pid, before);
                 let mut kernel = Self::adopt(context, process, control, reader, output.clone())?;

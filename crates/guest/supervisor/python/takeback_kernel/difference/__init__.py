@@ -16,7 +16,7 @@ from .tree import ROOT, Node, Tree
 Expand = Callable[[int, bool], Node]
 
 _MAX_DETAILS = 3
-_DEEPEST = 40
+_MAX_DEPTH = 40
 
 
 def answer(peer: int, hide_from: Sequence[str]) -> None:
@@ -63,7 +63,10 @@ def compare(peer: int, hide_from: Sequence[str]) -> Message:
 def _changes(
     expand_old: Expand, old_number: int, expand_new: Expand, new_number: int, path: str, depth: int
 ) -> Iterator[str]:
-    old, new = expand_old(old_number, depth < _DEEPEST), expand_new(new_number, depth < _DEEPEST)
+    old, new = (
+        expand_old(old_number, depth < _MAX_DEPTH),
+        expand_new(new_number, depth < _MAX_DEPTH),
+    )
     where = f"{path} " if path else ""
     if old.parts is None or new.parts is None or old.form != new.form:
         if old.summary != new.summary:
