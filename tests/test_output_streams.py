@@ -53,12 +53,12 @@ def test_a_stream_with_a_buffer_still_reaches_the_reply_once(agent, wrap):
     assert agent.run("sys.stdout.close(); sys.stdout = sys.__stdout__; print('seven')") == "seven"
 
 
-@pytest.mark.parametrize("leave", ["sys.exit(0)", "sys.exit()", "exit()"])
+@pytest.mark.parametrize("leave", ["sys.exit(0)", "sys.exit()", "exit()", "quit(0)"])
 def test_a_clean_exit_ends_the_cell_as_a_success(agent, leave):
     code = f"import sys; kept = 1; print('before'); {leave}; kept = 2"
     assert agent.run(code, on_error="rollback") == "before"
     assert agent.run("kept") == "1"
-    assert "State restored" in agent.fail("kept = 3; sys.exit('')")
+    assert "State restored" in agent.fail("kept = 3; exit(1)")
     assert agent.run("kept") == "1"
 
 

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from IPython.core import page
+from IPython.core.autocall import ExitAutocall
 from IPython.core.compilerop import CachingCompiler
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
@@ -57,6 +58,7 @@ class Shell(InteractiveShell):
             compiler_class=_Compiler,
             displayhook_class=ResultHook,
             display_pub_class=Publisher,
+            exiter=_Exit(),
             loop_runner=background.run_cell,
         )
         shell._standard_output, shell._notes = sys.stdout, []
@@ -181,6 +183,13 @@ class Shell(InteractiveShell):
     def _format_exception_for_storage(self, exception: Any, *rest: Any, **options: Any) -> Any:
         """IPython would format each traceback a second time, slowly."""
         return {"ename": type(exception).__name__, "evalue": "", "traceback": []}
+
+
+class _Exit(ExitAutocall):
+    """IPython's ``exit`` takes no status, though scripts give it one."""
+
+    def __call__(self, status: object = None) -> NoReturn:
+        raise SystemExit(status)
 
 
 class _Compiler(CachingCompiler):
