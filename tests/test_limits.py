@@ -1,6 +1,6 @@
 """A limit ends the cell that passed it, names its flag, and costs nothing else.
 
-Each cell passes its limit by a wide margin, and then stays past it until it is ended.
+Each cell passes its limit by a wide margin, and stays past it until it or its work is ended.
 """
 
 import subprocess
@@ -54,7 +54,7 @@ def assert_only_that_cell_was_lost(agent, text, *words):
         "for _ in range(400): os.fork() or stay()",
         "for _ in range(400): os.fork() or os._exit(0)",
         "for _ in range(400): threading.Thread(target=stay).start()",
-        "for _ in range(100): threading.Thread(target=stay).start()",
+        "for _ in range(100): threading.Thread(target=stay).start(); time.sleep(0.0001)",
         "for _ in range(100): subprocess.Popen(['sleep', '600'])",
         "for _ in range(8): os.fork()\nstay()",
     ],
@@ -145,7 +145,7 @@ def test_a_state_that_fills_the_limit_can_still_free_memory(launch):
     for size in (32, 12):
         while not agent.call("execute_ipython_cell", code=f"x += fill({size})").is_error:
             assert int(agent.run("len(x)")) < 300
-    assert int(agent.run("len(x)")) > 150
+    assert int(agent.run("len(x)")) > 100
     agent.run("del x")
     agent.run("y = fill(100)")
 

@@ -9,7 +9,7 @@ use procfs::process::{FDTarget, MMapPath, MemoryMap, Process};
 
 pub(crate) use self::segments::Segments;
 
-/// What any cell may take, however full memory is. Without it not even `del x` could run.
+/// How far a process may grow while memory is full. Without it not even `del x` could run.
 pub(crate) const ALLOWANCE_BYTES: u64 = 8 << 20;
 /// How far memory may pass the limit while no process is seen to grow.
 const MAX_EXCESS_BYTES: u64 = 32 << 20;

@@ -160,18 +160,20 @@ impl Watchdog {
     async fn measure_once(&self) -> (Vec<Holder>, bool) {
         let running = self.processes.running();
         let (sharers, earlier) = (self.sharers(&running), self.sampler.borrow().checkpoint());
-        let snapshots = self.freezer.all().into_iter().filter_map(|frozen| {
-            let role = if frozen.is_automatic() { Role::Automatic } else { Role::Pinned };
-            Some(Holder::new(frozen.pid()?, role))
-        });
-        let mut all: Vec<_> = snapshots.collect();
+        let mut all = self.snapshots();
         let none_is_exiting = all.len() == self.processes.frozen_pids().len();
         let with_memory = running.iter().filter(|each| !each.borrows_memory);
         all.extend(with_memory.map(|each| Holder::new(each.pid, Role::Running)));
         let (count, segment_bytes) = (all.len(), self.segments.bytes());
         let measured = tokio::task::spawn_blocking(move || memory::measure(all, segment_bytes));
         let mut holders = measured.await.unwrap_or_default();
-        let running = self.processes.running();
+        let (running, snapshots) = (self.processes.running(), self.snapshots());
+        // A cell that has ended meanwhile has pinned one snapshot, and let go of another.
+        holders.retain_mut(|holder| {
+            let snapshot = snapshots.iter().find(|snapshot| snapshot.pid == holder.pid);
+            holder.role = snapshot.map_or(holder.role, |snapshot| snapshot.role);
+            snapshot.is_some() || holder.role == Role::Running
+        });
         let is_exact =
             none_is_exiting && holders.len() == count && sharers == self.sharers(&running);
 
@@ -190,6 +192,14 @@ impl Watchdog {
             hidden.filter(|_| !is_exact).unwrap_or(0),
         );
         (holders, is_exact)
+    }
+
+    fn snapshots(&self) -> Vec<Holder> {
+        let holder = |frozen: Rc<Frozen>| {
+            let role = if frozen.is_automatic() { Role::Automatic } else { Role::Pinned };
+            Some(Holder::new(frozen.pid()?, role))
+        };
+        self.freezer.all().into_iter().filter_map(holder).collect()
     }
 
     fn sharers(&self, running: &[Process]) -> BTreeSet<i32> {
@@ -238,7 +248,6 @@ impl Watch<'_> {
         let (Self { watchdog, .. }, Some(kernel)) = (&self, &self.kernel) else { return false };
         if self.began.elapsed() >= SHORT_CELL {
             let has_too_many = matches!(watchdog.sample(), Some((_, Limit::Processes { .. })));
-            watchdog.sampler.borrow_mut().disks.forget(kernel.pid);
             if has_too_many || watchdog.sampler.borrow().may_have_passed_memory() {
                 let _pin = after.map(Frozen::pin);
                 if let Some(after) = after {
@@ -247,6 +256,7 @@ impl Watch<'_> {
                 watchdog.enforce().await;
             }
         }
+        watchdog.sampler.borrow_mut().renew_allowances(kernel.pid);
         let is_ended = kernel.verdict.get().is_some();
         after.filter(|_| is_ended).inspect(|after| discard(after));
         is_ended

@@ -77,7 +77,6 @@ impl Disks {
         culprit
     }
 
-    /// Gives a kernel's next cell an allowance of its own.
     pub(super) fn forget(&mut self, pid: i32) {
         for disk in &mut self.all {
             disk.writers.remove(&pid);

@@ -22,10 +22,10 @@ pub(super) struct Sampler {
     pub growth: HashMap<i32, Growth>,
     /// Each owner's processes and threads when they were last within the limit, or when it woke.
     pub tasks: HashMap<Owner, u64>,
-    pub disks: Disks,
     /// Whether no process did anything between the last two samples.
     pub is_idle: bool,
     limits: Limits,
+    disks: Disks,
     /// By pid and start time.
     seen: HashMap<(i32, u64), Counters>,
     shared_bytes: u64,
@@ -86,6 +86,12 @@ impl Sampler {
     pub(super) fn start_afresh(&mut self) {
         self.floor = self.bound;
         self.growth.clear();
+    }
+
+    /// Comes after a kernel's cell, so that the next one is not ended for what this one took.
+    pub(super) fn renew_allowances(&mut self, pid: i32) {
+        self.disks.forget(pid);
+        self.growth.entry(pid).and_modify(|it| it.net = it.net.min(ALLOWANCE_BYTES as i64 / 2));
     }
 
     /// Whether a measure could find a process to end.
