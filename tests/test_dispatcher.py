@@ -131,6 +131,16 @@ def test_each_policy_file_counts_apart_unless_a_state_folder_is_named(launch, tm
     assert [admitted(each.policy, "--state-dir", one.state) for each in (one, other)] == [3, 0]
 
 
+def test_a_policy_that_is_deployed_anew_behind_a_symlink_keeps_its_counts(launch, operator, data):
+    operator.write(tools={CELL: THREE_CELLS})
+    current, copy = operator.policy.with_name("current"), operator.policy.with_name("copy")
+    copy.write_bytes(operator.policy.read_bytes())
+    for target, expected in [(operator.policy, 3), (copy, 0)]:
+        current.unlink(missing_ok=True)
+        current.symlink_to(target)
+        assert cells_admitted(launch("--policy", current, environment=data)) == expected
+
+
 def write_first_state(folder):
     """A state of version 1, as if it had just been written: two cells, and an approved `reset`."""
     folder.mkdir(parents=True)

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use takeback_shared::lock;
 
 use crate::audit::{AuditLog, Decision};
-use crate::paths::{check_symlinks, full_path};
+use crate::paths::check_symlinks;
 use crate::policy::microseconds;
 use crate::store::Settled;
 use crate::watch::{OnLoad, Watched};
@@ -87,7 +87,7 @@ impl Gate {
             let policy = Mutex::new(Watched::load(path, settings.on_load)?);
             let mut store = settings.state_dir.map_or_else(Store::in_memory, Store::open)?;
             if !settings.shares_state {
-                store.keep_apart(&full_path(path))?;
+                store.keep_apart(path)?;
             }
             let store = Mutex::new(store);
             Ok(Enforced { policy, store })

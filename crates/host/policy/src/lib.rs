@@ -20,7 +20,7 @@ pub use call::{Answer, Arguments, Call, Denial};
 pub use condition::differs_only_in_case;
 pub use gate::{Clock, Gate, OpenError, Settings, Verdict};
 pub use policy::{Format, Mention, Policy};
-pub use read::{LoadError, MAX_DEPTH, MAX_SIZE, Problem};
+pub use read::{LoadError, MAX_SIZE, Problem};
 pub use store::{Approval, Store, StoreError};
 pub use watch::OnLoad;
 

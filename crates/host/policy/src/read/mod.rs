@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use crate::policy::Section;
 use crate::{Format, Policy};
 use document::Node;
-pub use problem::{MAX_DEPTH, MAX_SIZE, Problem};
+pub use problem::{MAX_SIZE, Problem};
 use reader::{Fields, Reader};
 
 #[derive(Debug)]
@@ -24,10 +24,6 @@ pub enum LoadError {
 }
 
 impl Policy {
-    pub fn load(path: &Path) -> Result<Self, LoadError> {
-        Self::parse(&read_file(path)?).map_err(|problems| LoadError::Invalid(path.into(), problems))
-    }
-
     /// Reads JSON or YAML. The error holds every problem, in the order of their lines.
     pub fn parse(bytes: &[u8]) -> Result<Self, Vec<Problem>> {
         let root = document::parse(bytes).map_err(|problem| vec![problem])?;

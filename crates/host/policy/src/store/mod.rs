@@ -7,12 +7,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
-use rusqlite::{Connection, ErrorCode, TransactionBehavior};
+use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior};
 
 pub use approvals::Approval;
 pub(crate) use approvals::Settled;
 
-use crate::paths::create_private_folder;
+use crate::paths::{create_private_folder, full_path};
 use crate::policy::{Effect, Plan, Rule, SECOND};
 use crate::{Answer, Call, Denial, Policy};
 
@@ -85,15 +85,27 @@ impl Store {
 
     /// Counts for this policy file alone from now on. The first time, it starts from a copy of the
     /// shared charges, so that an upgrade refunds nothing.
-    pub(crate) fn keep_apart(&mut self, path: &str) -> Result<(), StoreError> {
-        self.policy = serde_json::Value::from(path).to_string();
+    ///
+    /// The file is known by the path as given too, since a deployment may point that at a new copy.
+    pub(crate) fn keep_apart(&mut self, path: &Path) -> Result<(), StoreError> {
+        let given = std::path::absolute(path).unwrap_or(path.into()).display().to_string();
+        let resolved = full_path(path);
         let store = self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        if store.execute("INSERT OR IGNORE INTO policies VALUES (?)", [&self.policy])? > 0 {
+        let find = "SELECT policy FROM policies WHERE path IN (?1, ?2) ORDER BY path = ?1 DESC";
+        let add = "INSERT OR IGNORE INTO policies VALUES (?, ?)";
+        if let Some(known) =
+            store.query_row(find, [&given, &resolved], |row| row.get(0)).optional()?
+        {
+            self.policy = known;
+        } else {
+            self.policy = serde_json::Value::from(&*resolved).to_string();
             let copy =
                 "INSERT INTO charges SELECT counter, ? || owner, time, total, amount, expires
                         FROM charges WHERE owner LIKE '[%'";
             store.execute(copy, [&self.policy])?;
+            store.execute(add, [&resolved, &self.policy])?;
         }
+        store.execute(add, [&given, &self.policy])?;
         Ok(store.commit()?)
     }
 
