@@ -3,7 +3,7 @@
 /// The most bytes in a policy file.
 pub const MAX_SIZE: usize = 1 << 20;
 /// The most levels of lists and maps in a policy file.
-pub const MAX_DEPTH: usize = 32;
+pub(super) const MAX_DEPTH: usize = 32;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Problem {
