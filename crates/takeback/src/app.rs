@@ -78,8 +78,6 @@ impl App {
         let settings = Settings {
             python: options.python.clone(),
             packages: [&toolbox.packages[..], &options.packages].concat(),
-            memory: Some(memory_bytes),
-            processes: options.max_processes,
             hidden,
             read_only,
             reopened,

@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 /// A way to start sandboxes.
 pub trait Backend: Send + Sync {
     /// Starts a sandbox, first making the Python environment if there is none yet.
-    fn launch(&self, request: Request) -> BoxFuture<'_, anyhow::Result<Launched>>;
+    fn launch(&self, request: LaunchRequest) -> BoxFuture<'_, anyhow::Result<Launched>>;
 
     /// After a launch: how its sandboxes are weaker than they could be, if they are, and the fix.
     fn caveat(&self) -> Option<String> {
@@ -34,12 +34,32 @@ pub trait Backend: Send + Sync {
 pub type Report = Arc<dyn Fn(&str) + Send + Sync>;
 
 /// What differs between the sandboxes of one back end.
-pub struct Request {
+pub struct LaunchRequest {
     /// Lower-case letters and digits, unique among all sandboxes.
     pub id: String,
     /// The host folder to show as `/app`. Without one, the back end makes a fresh one.
     pub workspace: Option<PathBuf>,
+    pub limits: HardLimits,
     pub report: Report,
+}
+
+/// What the operating system enforces. Each lies above the supervisor's own limit, which then has
+/// room for the processes that a restore needs.
+#[derive(Clone, Copy)]
+pub struct HardLimits {
+    pub processes: u32,
+    /// Where a container gives such a limit. It counts `/dev/shm` too.
+    pub memory: u64,
+    /// The size of `/dev/shm`.
+    pub shared_memory: u64,
+}
+
+impl HardLimits {
+    pub fn above(memory: u64, processes: u32) -> Self {
+        let shared_memory = memory / 2;
+        let memory = memory.saturating_add(shared_memory).saturating_add(256 << 20);
+        Self { processes: processes.saturating_mul(2), memory, shared_memory }
+    }
 }
 
 /// A running supervisor.
@@ -74,6 +94,7 @@ pub trait Residence: Send + Sync {
         &'a self,
         address: &'a Address,
         idle: Duration,
+        limits: HardLimits,
         report: &'a Report,
     ) -> BoxFuture<'a, anyhow::Result<Resident>>;
 

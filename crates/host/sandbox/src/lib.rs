@@ -16,7 +16,9 @@ mod settings;
 mod status;
 mod variables;
 
-pub use backend::{Address, Backend, Guest, Launched, Report, Request, Residence, Resident};
+pub use backend::{
+    Address, Backend, Guest, HardLimits, LaunchRequest, Launched, Report, Residence, Resident,
+};
 pub use data::DataFolder;
 pub use docker::{DEFAULT_BASE, DEFAULT_TAG, Docker, build_image, read_dependencies, run_command};
 pub use index::PackageIndex;

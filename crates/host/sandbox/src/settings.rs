@@ -7,7 +7,7 @@ use std::str::FromStr;
 use anyhow::{bail, ensure};
 
 /// How a back end sets up its sandboxes.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Settings {
     /// An interpreter to use with its packages. It is never changed.
     pub python: Option<PathBuf>,
@@ -16,10 +16,6 @@ pub struct Settings {
     /// Variables to add to the kernel's environment.
     pub environment: BTreeMap<String, String>,
     pub binds: Vec<Bind>,
-    /// The limit in bytes that the supervisor enforces.
-    pub memory: Option<u64>,
-    /// The number of processes and threads that the supervisor allows.
-    pub processes: u32,
     /// Host paths that a sandbox can neither read nor change, wherever they lie.
     pub hidden: Vec<PathBuf>,
     /// Host paths that a sandbox cannot change, wherever they lie.
@@ -35,40 +31,6 @@ pub struct Bind {
     pub host: PathBuf,
     pub guest: PathBuf,
     pub writable: bool,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            python: None,
-            packages: Vec::new(),
-            environment: BTreeMap::new(),
-            binds: Vec::new(),
-            memory: None,
-            processes: 1024,
-            hidden: Vec::new(),
-            read_only: Vec::new(),
-            reopened: Vec::new(),
-        }
-    }
-}
-
-impl Settings {
-    /// The limit that the operating system enforces. It lies above the supervisor's, which then
-    /// has room to start the processes that a restore needs.
-    pub fn hard_process_limit(&self) -> u32 {
-        self.processes.saturating_mul(2)
-    }
-
-    /// The same for memory, where a container gives one. It counts `/dev/shm` too.
-    pub fn hard_memory_limit(&self) -> Option<u64> {
-        Some(self.memory?.saturating_add(self.shared_memory()).saturating_add(256 << 20))
-    }
-
-    /// The size of `/dev/shm`, whose files belong to no process and so escape the supervisor.
-    pub fn shared_memory(&self) -> u64 {
-        self.memory.map_or(1 << 30, |memory| (memory / 2).max(1 << 20))
-    }
 }
 
 impl Bind {

@@ -48,8 +48,9 @@ impl PersistentSandboxes {
         {
             return Err(Error::Lost(LinkFailure::PodGone));
         }
-        let address = self.address(&handle);
-        let joined = self.residence().join_or_start(&address, self.tenant.idle, &report).await;
+        let (address, limits) = (self.address(&handle), spec.hard_limits());
+        let joined =
+            self.residence().join_or_start(&address, self.tenant.idle, limits, &report).await;
         let Resident { id, launched } =
             joined.map_err(|error| Error::NotStarted(format!("{error:#}")))?;
         let started = Sandbox::connect(id.clone(), launched, &spec, report).await;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use takeback_sandbox::{Backend, Launched, Report};
+use takeback_sandbox::{Backend, LaunchRequest, Launched, Report};
 use takeback_wire::{Event, JobId, Link, Request, Settings, Side, Started};
 
 use crate::connection::Connection;
@@ -35,9 +35,8 @@ impl Sandbox {
         spec: Arc<Spec>,
         report: Report,
     ) -> Result<Self> {
-        let (id, workspace) = (new_id(), spec.workspace.clone());
-        let request =
-            takeback_sandbox::Request { id: id.clone(), workspace, report: report.clone() };
+        let (id, workspace, limits) = (new_id(), spec.workspace.clone(), spec.hard_limits());
+        let request = LaunchRequest { id: id.clone(), workspace, limits, report: report.clone() };
         let launched = backend.launch(request).await;
         let launched = launched.map_err(|error| Error::NotStarted(format!("{error:#}")))?;
         Self::connect(id, launched, &spec, report).await.map_err(|error| match error {

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use takeback_sandbox::HardLimits;
 use takeback_sandbox::network::Network;
 use takeback_wire::Limits;
 
@@ -34,5 +35,9 @@ impl Spec {
             return self.clone();
         }
         Arc::new(Self { workspace, ..Self::clone(self) })
+    }
+
+    pub(crate) fn hard_limits(&self) -> HardLimits {
+        HardLimits::above(self.limits.memory_bytes, self.limits.processes)
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 use serde_json::{Value, json};
-use takeback_sandbox::{Backend, Guest, Launched};
+use takeback_sandbox::{Backend, Guest, LaunchRequest, Launched};
 use takeback_session::{Pool, Registry, Spec};
 use takeback_wire::{Cell, Channel, Event, Link, Outcome, Request, SetAsideFolder, Side, VERSION};
 
@@ -94,7 +94,7 @@ impl Default for Fake {
 }
 
 impl Backend for Fake {
-    fn launch(&self, _: takeback_sandbox::Request) -> BoxFuture<'_, anyhow::Result<Launched>> {
+    fn launch(&self, _: LaunchRequest) -> BoxFuture<'_, anyhow::Result<Launched>> {
         let (ours, theirs) = tokio::io::duplex(1 << 16);
         let ((reader, writer), guest) = (tokio::io::split(theirs), self.clone());
         let (link, mut streams) = Link::start(reader, writer, Side::Guest);

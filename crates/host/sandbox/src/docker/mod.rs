@@ -30,8 +30,8 @@ pub use self::prepare::run_command;
 use crate::guest::{self, Places};
 use crate::protect::{self, Cover, Protection};
 use crate::{
-    Backend, Bind, DataFolder, GUEST_WORKSPACE, Guest, Launched, PackageIndex, Report, Request,
-    Settings, command, status,
+    Backend, Bind, DataFolder, GUEST_WORKSPACE, Guest, HardLimits, LaunchRequest, Launched,
+    PackageIndex, Report, Settings, command, status,
 };
 
 /// Starts sandboxes with the Docker daemon on this machine.
@@ -87,7 +87,7 @@ impl Docker {
         self.engine.get_or_try_init(find).await
     }
 
-    async fn start(&self, request: Request) -> anyhow::Result<Launched> {
+    async fn start(&self, request: LaunchRequest) -> anyhow::Result<Launched> {
         let (image, is_rootless) = self.engine(&request.report).await?;
         let workspace = self.data.workspace(request.workspace.as_deref(), &request.id)?;
         let container = Container::reserve(&self.data, &request.id)?;
@@ -111,7 +111,7 @@ impl Docker {
             workspace: GUEST_WORKSPACE.into(),
         };
         let mut child = Command::from(cli::docker(&["run", "--name", &container.name]))
-            .args(options(&self.settings))
+            .args(options(request.limits))
             .arg(format!("--user={user}:{group}"))
             // An image's own /root is closed to cells, who must pass through it to their copies.
             .args((user != 0 && set_aside.starts_with("/root")).then_some("--tmpfs=/root:mode=755"))
@@ -171,12 +171,12 @@ impl Docker {
 }
 
 impl Backend for Docker {
-    fn launch(&self, request: Request) -> BoxFuture<'_, anyhow::Result<Launched>> {
+    fn launch(&self, request: LaunchRequest) -> BoxFuture<'_, anyhow::Result<Launched>> {
         Box::pin(self.start(request))
     }
 }
 
-fn options(settings: &Settings) -> Vec<String> {
+fn options(HardLimits { processes, memory, shared_memory }: HardLimits) -> Vec<String> {
     let mut options = Vec::from(
         [
             "--interactive",
@@ -192,11 +192,8 @@ fn options(settings: &Settings) -> Vec<String> {
         ]
         .map(String::from),
     );
-    options.push(format!("--pids-limit={}", settings.hard_process_limit()));
-    options.push(format!("--shm-size={}", settings.shared_memory()));
-    if let Some(memory) = settings.hard_memory_limit() {
-        options.extend([format!("--memory={memory}"), format!("--memory-swap={memory}")]);
-    }
+    options.extend([format!("--pids-limit={processes}"), format!("--shm-size={shared_memory}")]);
+    options.extend([format!("--memory={memory}"), format!("--memory-swap={memory}")]);
     options
 }
 

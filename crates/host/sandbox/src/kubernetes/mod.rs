@@ -29,8 +29,8 @@ use self::pod::{Pod, START_TIMEOUT, State};
 pub use self::specification::PodSettings;
 use crate::guest::Places;
 use crate::{
-    Address, Backend, GUEST_WORKSPACE, Launched, PackageIndex, Report, Request, Residence,
-    Resident, Settings,
+    Address, Backend, GUEST_WORKSPACE, HardLimits, LaunchRequest, Launched, PackageIndex, Report,
+    Residence, Resident, Settings,
 };
 
 /// How long a pod that is said to be running may fail to answer.
@@ -91,12 +91,13 @@ impl Kubernetes {
         &self,
         address: &Address,
         idle: Option<Duration>,
+        limits: HardLimits,
         report: &Report,
     ) -> anyhow::Result<Resident> {
         let api = &self.cluster.api;
         let name = specification::name(address);
         let removal = idle.is_none().then(|| Removal(api.clone(), name, self.removals.clone()));
-        let (pod, is_new) = self.find_or_create(address, idle).await?;
+        let (pod, is_new) = self.find_or_create(address, idle, limits).await?;
         let failed = || format!("the pod {}/{} failed", api.namespace(), pod.name());
         let connection = match self.connect(pod.clone(), report).await {
             Ok(Ok(connection)) => connection,
@@ -129,11 +130,12 @@ impl Kubernetes {
         &self,
         address: &Address,
         idle: Option<Duration>,
+        limits: HardLimits,
     ) -> anyhow::Result<(Pod, bool)> {
         let api = &self.cluster.api;
         let name = specification::name(address);
         let key = uuid::Uuid::new_v4().simple().to_string();
-        let wanted = specification::pod(address, &key, idle, &self.settings, &self.pod_settings);
+        let wanted = specification::pod(address, &key, idle, limits, &self.pod_settings);
         for attempt in 0..10 {
             match api.get(&name).await? {
                 Some(pod) if pod.is_over() => api.delete(&name, Some(pod.uid())).await?,
@@ -206,10 +208,10 @@ impl Kubernetes {
 }
 
 impl Backend for Kubernetes {
-    fn launch(&self, request: Request) -> BoxFuture<'_, anyhow::Result<Launched>> {
+    fn launch(&self, request: LaunchRequest) -> BoxFuture<'_, anyhow::Result<Launched>> {
         Box::pin(async move {
             let address = Address { owner: String::new(), handle: request.id };
-            Ok(self.open(&address, None, &request.report).await?.launched)
+            Ok(self.open(&address, None, request.limits, &request.report).await?.launched)
         })
     }
 
@@ -228,9 +230,10 @@ impl Residence for Kubernetes {
         &'a self,
         address: &'a Address,
         idle: Duration,
+        limits: HardLimits,
         report: &'a Report,
     ) -> BoxFuture<'a, anyhow::Result<Resident>> {
-        Box::pin(self.open(address, Some(idle), report))
+        Box::pin(self.open(address, Some(idle), limits, report))
     }
 
     fn probe<'a>(&'a self, address: &'a Address) -> BoxFuture<'a, anyhow::Result<Option<String>>> {

@@ -9,7 +9,7 @@ use takeback_wire::attach::{RESIDENCY, Residency, SOCKET};
 use takeback_wire::plan::{self, Plan, Task, Walls};
 
 use super::pod::CONTAINER;
-use crate::{Address, GUEST_WORKSPACE, Settings, guest};
+use crate::{Address, GUEST_WORKSPACE, HardLimits, guest};
 
 pub(super) const ALL_SANDBOXES: &str =
     "app.kubernetes.io/name=takeback,app.kubernetes.io/component=sandbox";
@@ -68,7 +68,7 @@ pub(super) fn pod(
     address: &Address,
     key: &str,
     idle: Option<Duration>,
-    settings: &Settings,
+    limits: HardLimits,
     pod_settings: &PodSettings,
 ) -> Value {
     let plan = Plan {
@@ -88,13 +88,14 @@ pub(super) fn pod(
         "resources": {
             "requests": {
                 "cpu": pod_settings.cpus.min(0.1).to_string(),
-                "memory": settings.memory.map(|memory| (memory / 4).to_string()),
+                // A quarter of --memory.
+                "memory": (limits.shared_memory / 2).to_string(),
                 // Left out, it would default to the limit, and few pods would fit on a node.
                 "ephemeral-storage": (pod_settings.disk / 10).to_string(),
             },
             "limits": {
                 "cpu": pod_settings.cpus.to_string(),
-                "memory": settings.hard_memory_limit().map(|memory| memory.to_string()),
+                "memory": limits.memory.to_string(),
                 "ephemeral-storage": pod_settings.disk.to_string(),
             },
         },
@@ -107,8 +108,7 @@ pub(super) fn pod(
             {"name": "shared-memory", "mountPath": "/dev/shm"},
         ],
     });
-    let shared_memory =
-        json!({"medium": "Memory", "sizeLimit": settings.shared_memory().to_string()});
+    let shared_memory = json!({"medium": "Memory", "sizeLimit": limits.shared_memory.to_string()});
     let mut pod = json!({
         "apiVersion": "v1",
         "kind": "Pod",
@@ -192,7 +192,13 @@ mod tests {
     fn patched(patch: Value) -> Value {
         let pod_settings =
             PodSettings { image: "image".into(), runtime_class: None, cpus: 2.0, disk: 100, patch };
-        pod(&address("ann", "default"), "the key", None, &Settings::default(), &pod_settings)
+        pod(
+            &address("ann", "default"),
+            "the key",
+            None,
+            HardLimits::above(1 << 30, 64),
+            &pod_settings,
+        )
     }
 
     /// A change here would cut every running session off from the next release.

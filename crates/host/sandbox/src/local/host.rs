@@ -13,7 +13,7 @@ use super::start::{Started, start};
 use crate::data::{Lease, Workspace};
 use crate::guest::{self, Places};
 use crate::python::Environment;
-use crate::{DataFolder, Guest, Launched, PackageIndex, Report, Request, Settings, command};
+use crate::{DataFolder, Guest, LaunchRequest, Launched, PackageIndex, Report, Settings, command};
 
 pub(super) struct Host {
     pub settings: Settings,
@@ -57,7 +57,7 @@ impl Host {
         Ok(self.environment.get_or_try_init(prepare).await?)
     }
 
-    pub(super) fn folders(&self, request: &Request) -> anyhow::Result<Folders> {
+    pub(super) fn folders(&self, request: &LaunchRequest) -> anyhow::Result<Folders> {
         let workspace = self.data.workspace(request.workspace.as_deref(), &request.id)?;
         let scratch = self.data.scratch(&request.id)?;
         let [layer, home, temporary] =

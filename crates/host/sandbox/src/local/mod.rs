@@ -20,7 +20,7 @@ use crate::guest::{self, Places};
 use crate::protect::{self, Protection};
 use crate::python::Environment;
 use crate::status::Refused;
-use crate::{Backend, Bind, GUEST_WORKSPACE, Launched, Request, Settings};
+use crate::{Backend, Bind, GUEST_WORKSPACE, LaunchRequest, Launched, Settings};
 
 /// Starts sandboxes on this machine.
 pub struct Local {
@@ -75,7 +75,7 @@ impl Local {
         self.fallback().ok_or(error)
     }
 
-    async fn start(&self, request: Request) -> anyhow::Result<Launched> {
+    async fn start(&self, request: LaunchRequest) -> anyhow::Result<Launched> {
         let environment = self.host.environment(&request.report).await?;
         let fallback = match self.fallback() {
             Some(fallback) => fallback,
@@ -93,7 +93,7 @@ impl Local {
     async fn in_namespaces(
         &self,
         environment: &Environment,
-        request: &Request,
+        request: &LaunchRequest,
     ) -> anyhow::Result<Launched> {
         let Host { settings, index, program, .. } = &self.host;
         let View { system, protected } = self.view(environment);
@@ -117,8 +117,8 @@ impl Local {
         binds.extend(protect::show_set_aside(folders.workspace.set_aside.path(), &covers));
         let walls = Walls::Namespaces {
             scratch: folders.scratch.path().to_owned(),
-            steps: view::steps(system, &binds, &covers, settings.shared_memory()),
-            processes: settings.hard_process_limit(),
+            steps: view::steps(system, &binds, &covers, request.limits.shared_memory),
+            processes: request.limits.processes,
         };
 
         let mut places = Places::standard(certificates.is_some());
@@ -132,7 +132,7 @@ impl Local {
         &self,
         fallback: &Fallback,
         environment: &Environment,
-        request: &Request,
+        request: &LaunchRequest,
     ) -> anyhow::Result<Launched> {
         let Host { settings, index, program, .. } = &self.host;
         let View { system, protected } = self.view(environment);
@@ -169,7 +169,7 @@ impl Local {
 }
 
 impl Backend for Local {
-    fn launch(&self, request: Request) -> BoxFuture<'_, anyhow::Result<Launched>> {
+    fn launch(&self, request: LaunchRequest) -> BoxFuture<'_, anyhow::Result<Launched>> {
         Box::pin(self.start(request))
     }
 

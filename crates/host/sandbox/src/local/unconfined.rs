@@ -5,7 +5,7 @@ use futures::future::BoxFuture;
 use takeback_wire::plan::Walls;
 
 use super::host::Host;
-use crate::{Backend, Launched, Request, Settings};
+use crate::{Backend, LaunchRequest, Launched, Settings};
 
 /// Runs cells with all the rights of the server. They still get a package layer, home folder and
 /// environment of their own, and still end with the server.
@@ -24,7 +24,7 @@ impl Unconfined {
 }
 
 impl Backend for Unconfined {
-    fn launch(&self, request: Request) -> BoxFuture<'_, anyhow::Result<Launched>> {
+    fn launch(&self, request: LaunchRequest) -> BoxFuture<'_, anyhow::Result<Launched>> {
         Box::pin(async move {
             let environment = self.host.environment(&request.report).await?;
             let folders = self.host.folders(&request)?;
