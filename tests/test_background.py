@@ -127,6 +127,13 @@ def test_jobs_that_finish_during_a_cell_that_crashes_are_named(agent):
     assert text.endswith("Background threads were rewound and may repeat work: pool_0.")
 
 
+def test_a_job_that_waits_in_a_library_is_named(agent):
+    agent.run(
+        "pool, gate = ThreadPoolExecutor(1, 'pool'), threading.Event(); pool.submit(gate.wait)"
+    )
+    assert agent.crash().endswith("may repeat work: pool_0.")
+
+
 def test_tasks_and_timers_are_named_too(agent):
     agent.run(
         "async def nap(): await asyncio.sleep(999)\n"

@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 use core::sync::atomic::AtomicI32;
 use core::sync::atomic::Ordering::Relaxed;
 
-use crate::protocol::{CULPRIT, RENAMED, WakeRequest, record};
+use crate::protocol::{CULPRIT, RENAMED, Wake, WakeRequest, record};
 use crate::report::{Loss, Report};
 use crate::sys::{self, syscall};
 use crate::threads::{Parked, Thread};
@@ -51,20 +51,23 @@ pub(crate) fn start_threads(
 ) -> sys::Result<()> {
     // False for a thread that Python does not know.
     let raise = |ident, exception| (python.set_async_exception)(ident, exception) != 0;
+    // A busy thread may wake any other.
+    let is_read_only =
+        request.wake == Wake::Copy && parked.threads().any(|each| !each.is_blocked());
     let (mut names, mut busy) = (Vec::new(), Vec::new());
     let mut start = |thread: &Thread, report: &mut Report| -> sys::Result<()> {
-        let (former, ident, is_blocked) = (thread.tid, thread.ident(), thread.is_blocked());
-        let tid = thread.start(!is_blocked && request.wake.is_throwaway())?;
+        let (former, ident, is_idle) = (thread.tid, thread.ident(), thread.is_idle());
+        let tid = thread.start(is_read_only)?;
         names.extend(record(RENAMED, [tid, former]));
-        let kind = if is_blocked { Loss::BlockedThread } else { Loss::BusyThread };
+        let kind = if is_idle { Loss::IdleThread } else { Loss::BusyThread };
         report.add(kind, tid, format!("{ident}").as_bytes());
         Ok(())
     };
-    // A blocked thread will do nothing by itself, so it cannot be the cause of anything.
+    // An idle thread will do nothing by itself, so it cannot be the cause of anything.
     let mut suspects = Vec::new();
     for thread in parked.threads() {
         match request.suspects.iter().find(|suspect| suspect.tid == thread.tid) {
-            _ if thread.is_blocked() => {}
+            _ if thread.is_idle() => {}
             Some(suspect) => {
                 suspects.push((thread, suspect));
                 continue;

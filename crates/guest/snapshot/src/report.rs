@@ -30,7 +30,7 @@ pub(crate) enum Loss {
     /// A writable shared mapping, whose contents no snapshot holds.
     Mapping,
     /// A thread's subject is its `ident`, and these two have its new id for a descriptor.
-    BlockedThread,
+    IdleThread,
     BusyThread,
     /// It was named as a suspect.
     StoppedThread,
@@ -53,7 +53,7 @@ impl Report {
             Loss::Mapping => "mapping",
             Loss::Connection => "connection",
             Loss::Pipe => "pipe",
-            Loss::BlockedThread => "blocked",
+            Loss::IdleThread => "idle",
             Loss::BusyThread => "busy",
             Loss::StoppedThread => "stopped",
             Loss::SuspectedThread => "suspected",

@@ -123,14 +123,19 @@ impl Thread {
     ///
     /// If that is so of all threads, none can have run by any later time, however briefly.
     pub(crate) fn is_blocked(&self) -> bool {
-        const PRIVATE_WAIT_OR_WAIT_BITSET: [usize; 2] = [128, 128 | 9];
         let words = registers(self.frame);
         is_restarting(&words)
             && words[RAX] == sys::number::FUTEX
-            && PRIVATE_WAIT_OR_WAIT_BITSET.contains(&(words[RSI] & 0xff))
+            && [PRIVATE_WAIT, PRIVATE_WAIT_BITSET].contains(&(words[RSI] & 0xff))
             && words[R10] == 0
             // SAFETY: the thread is about to wait on this word, so it is mapped.
             && unsafe { (words[RDI] as *const u32).read_volatile() } == words[RDX] as u32
+    }
+
+    /// Whether it is blocked on a semaphore or a condition, as one that waits for work is. glibc's
+    /// other kind of wait is for a mutex, such as the GIL's own, which is soon let go.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.is_blocked() && registers(self.frame)[RSI] & 0xff == PRIVATE_WAIT_BITSET
     }
 
     /// Starts it in a clone, and returns its new id.
@@ -171,6 +176,9 @@ const SI_QUEUE: i32 = -1;
 const DEADLINE_MICROSECONDS: u64 = 2_000_000;
 /// Where glibc keeps a thread's id. Checked against `gettid` before it is relied on.
 const TID_OFFSET: usize = 0x2d0;
+// Operations on a futex.
+const PRIVATE_WAIT: usize = 128;
+const PRIVATE_WAIT_BITSET: usize = 128 | 9;
 // Where a `ucontext_t` has each register.
 const R10: usize = 7;
 const RDI: usize = 13;

@@ -1,6 +1,7 @@
 """Accounts for the threads and tasks that a clone has woken with, and stops the tasks to blame."""
 
 import asyncio
+import os
 import sys
 import threading
 from _thread import _count
@@ -25,7 +26,7 @@ def note_threads() -> Threads:
 
 def renumber(woken: Woken, threads: Threads) -> None:
     for kind, tid, subject in woken.losses:
-        if kind in ("blocked", "busy") and (thread := threads.get(int(subject))):
+        if kind in ("idle", "busy") and (thread := threads.get(int(subject))):
             thread._native_id = tid  # type: ignore[attr-defined]
 
 
@@ -42,7 +43,7 @@ def account(woken: Woken, threads: Threads, loop: Any, greeting: Message) -> lis
     # This frame would keep itself, and so all the others, alive.
     del frames[threading.get_ident()]
     under_way = [ident for ident in idents("busy") if ident in threads]
-    under_way += [ident for ident in idents("blocked") if _waits_in_a_cell(frames.get(ident))]
+    under_way += [ident for ident in idents("idle") if _waits_in_a_job(frames.get(ident))]
     # An executor's thread loses only the job that it was running.
     workers = list(getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", ()))
     ended = [ident for ident in stopped + suspected if threads.get(ident) not in workers]
@@ -110,14 +111,17 @@ def _abandon(task: Any) -> None:
     asyncio.Future.cancel(task)
 
 
-def _owner(callback: object) -> object:
+def _owner(callback: object) -> Any:
     return getattr(callback, "__self__", None)
 
 
-def _waits_in_a_cell(frame: Any) -> bool:
-    """False for a pool's idle thread, which has no work to repeat."""
+def _waits_in_a_job(frame: Any) -> bool:
+    """Whether it is in the user's code or an executor's job, and not just a library's helper."""
+    libraries = (os.path.dirname(os.__file__), "<frozen", "<takeback_")
     while frame and frame.f_code is not Halt.__new__.__code__:
-        if frame.f_code.co_filename.startswith("<ipython-cell-"):
+        file, function = frame.f_code.co_filename, frame.f_code.co_name
+        is_users = not (file.startswith(libraries) or "-packages/" in file)
+        if is_users or (function == "run" and file.endswith("/futures/thread.py")):
             return True
         frame = frame.f_back
     return False
