@@ -186,5 +186,7 @@ class Walk:
     def call(self, tool: str, **arguments: Any) -> Reply:
         self.calls += 1
         reply = self.agent.call(tool, session=self.handle, **arguments)
-        self.reports += re.findall("State restored to .*", f"{reply.text}\n{reply.notes}")
+        # The note on a cancelled call is about the state before this action.
+        restores = "(?<!call was taken back. )State restored to .*"
+        self.reports += re.findall(restores, f"{reply.text}\n{reply.notes}")
         return reply
