@@ -17,7 +17,7 @@ use takeback_session::{Registry, Session};
 use crate::app::App;
 use crate::magic::Magic;
 use crate::policy::{Judged, PendingCall};
-use crate::tools::{Admit, Call, Reply, Tool, UnknownTool, Work};
+use crate::tools::{Admit, Call, Reply, SessionUse, Tool, UnknownTool, Work};
 
 /// Serves one grant.
 pub(crate) struct Dispatcher {
@@ -84,7 +84,8 @@ impl Dispatcher {
                 return Err(NotRun::UnknownTool(unknown));
             }
         };
-        let mut timer = Timer::start(self.observer.as_ref(), name);
+        let (observer, began) = (self.observer.as_ref(), Instant::now());
+        let mut timer = Timer { observer, tool: name, began, outcome: Outcome::NotRun };
         let prepared = self.prepare(tool, arguments, &client).await;
         let fault = match &prepared {
             Ok(_) if self.app.guard.is_none() => None,
@@ -96,7 +97,8 @@ impl Dispatcher {
         timer.outcome = Outcome::Cancelled;
         let run = async {
             let (call, work) = prepared?;
-            let _turn = if tool.takes_turns() { Some(call.session.turn().await) } else { None };
+            let takes_turns = tool.session == SessionUse::InTurn;
+            let _turn = if takes_turns { Some(call.session.turn().await) } else { None };
             let reply = work.await.unwrap_or_else(|error| tool.reply_to_error(&error));
             anyhow::Ok(reply.with_notes(&call.session.take_urgent_notes()))
         };
@@ -150,7 +152,7 @@ impl Dispatcher {
             None => String::new(),
             Some(other) => bail!("Wrong argument `session`: expected a string, not {other:.200}."),
         };
-        if tool.needs_named_session() && handle.is_empty() {
+        if tool.session == SessionUse::Named && handle.is_empty() {
             bail!("Missing argument `session`.");
         }
         let session = self.sessions.find(&handle, client.report.clone()).await?;
@@ -216,12 +218,6 @@ struct Timer<'a> {
     tool: &'a str,
     began: Instant,
     outcome: Outcome,
-}
-
-impl<'a> Timer<'a> {
-    fn start(observer: Option<&'a Observer>, tool: &'a str) -> Self {
-        Self { observer, tool, began: Instant::now(), outcome: Outcome::NotRun }
-    }
 }
 
 impl Drop for Timer<'_> {

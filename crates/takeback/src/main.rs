@@ -20,6 +20,7 @@ mod policy;
 mod policy_commands;
 mod proxy;
 mod serve;
+mod signals;
 mod tools;
 mod units;
 

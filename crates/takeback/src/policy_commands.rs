@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
 use clap::{Args, FromArgMatches, Subcommand};
-use takeback_policy::{Approval, Arguments, Format, Gate, Policy, Settings, Store, Verdict};
+use takeback_policy::{Approval, Arguments, Format, Gate, Settings, Store, Verdict};
 
 use crate::options::Options;
 use crate::policy::{StateDir, unknown_names};
@@ -37,7 +37,10 @@ impl PolicyCommand {
         };
         let gate = Gate::open(Settings { policy: Some(&file), ..Settings::default() })?;
         let policy = gate.policy().context("no policy was loaded")?;
-        println!("The policy is valid, in {} format.", format_name(&policy));
+        match policy.format {
+            Format::Gateway => println!("The policy is valid, in the gateway format."),
+            Format::Intercept => println!("The policy is valid, in Intercept's format."),
+        }
         let toolbox = every_tool()?;
         for warning in unknown_names(&policy, &toolbox.signatures()) {
             eprintln!("Unless it is for `takeback proxy`, check {warning}");
@@ -121,13 +124,6 @@ fn every_tool() -> anyhow::Result<Toolbox> {
 
 fn parse_arguments(text: &str) -> serde_json::Result<Arguments> {
     serde_json::from_str(text)
-}
-
-fn format_name(policy: &Policy) -> &'static str {
-    match policy.format() {
-        Format::Gateway => "the gateway",
-        Format::Intercept => "Intercept's",
-    }
 }
 
 fn entry(approval: &Approval, now: SystemTime) -> String {

@@ -12,7 +12,7 @@ use crate::{Arguments, Call, Denial};
 
 #[derive(Debug, Default)]
 pub struct Policy {
-    pub(crate) format: Format,
+    pub format: Format,
     pub(crate) allows_unlisted: bool,
     /// With the line of each.
     pub(crate) hidden: HashMap<String, usize>,
@@ -37,10 +37,6 @@ pub struct Mention<'a> {
 }
 
 impl Policy {
-    pub fn format(&self) -> Format {
-        self.format
-    }
-
     pub fn hides(&self, tool: &str) -> bool {
         self.hidden.contains_key(tool) || self.hidden.contains_key("*")
     }
@@ -57,13 +53,10 @@ impl Policy {
                 Increment::From(path) => Some(path),
                 Increment::Fixed(_) => None,
             });
-            mentions.extend(conditions.map(|condition| &condition.path).chain(increments).map(
-                |path| Mention {
-                    line: path.line,
-                    tool,
-                    argument: path.keys.first().map(|key| &**key),
-                },
-            ));
+            for path in conditions.map(|condition| &condition.path).chain(increments) {
+                let argument = path.keys.first().map(String::as_str);
+                mentions.push(Mention { line: path.line, tool, argument });
+            }
         }
         mentions.sort();
         mentions

@@ -30,14 +30,8 @@ fn translate(pattern: &str) -> String {
             ('[' | '&' | '~', _) if in_class => (1, Some(format!(r"\{first}"))),
             ('[', _) => {
                 in_class = true;
-                let openings = ["[^]", "[]", "["];
-                (
-                    openings
-                        .iter()
-                        .find(|opening| rest.starts_with(**opening))
-                        .map_or(1, |o| o.len()),
-                    None,
-                )
+                let opening = ["[^]", "[]"].into_iter().find(|opening| rest.starts_with(opening));
+                (opening.map_or(1, str::len), None)
             }
             (']', _) => {
                 in_class = false;

@@ -2,7 +2,6 @@
 
 mod elicitation;
 mod progress;
-mod resources;
 mod server;
 mod stdio;
 

@@ -6,20 +6,22 @@ use futures::FutureExt;
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, Implementation, InputRequiredResult,
     ListResourcesResult, ListToolsResult, PaginatedRequestParams, ReadResourceRequestParams,
-    ReadResourceResponse, ServerCapabilities, ServerConfig,
+    ReadResourceResponse, ReadResourceResult, Resource, ResourceContents, ServerCapabilities,
+    ServerConfig,
 };
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 use serde_json::json;
 
+use super::elicitation;
 use super::progress::Progress;
-use super::{elicitation, resources};
 use crate::dispatcher::{Ask, Client, Dispatcher, NotRun, Refused};
 use crate::policy::asking::{self, Channel};
 use crate::tools::Reply;
 
 pub(crate) const MAX_MESSAGE_BYTES: usize = 16 << 20;
 
+const MARKDOWN: &str = "text/markdown";
 const INSTRUCTIONS: &str = "Stateful IPython in a sandbox, with files in /app. The whole process is \
     snapshotted before each cell, so a crash, hang or memory blow-up costs only that cell. Try things \
     freely: undo takes a cell back, and fork_session runs alternatives side by side.";
@@ -48,7 +50,10 @@ impl ServerHandler for Server {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListResourcesResult, ErrorData> {
-        Ok(resources::list(&self.0.app.toolbox.documents))
+        let documents = self.0.app.toolbox.documents.iter();
+        let listed =
+            documents.map(|each| Resource::new(each.uri, each.name).with_mime_type(MARKDOWN));
+        Ok(ListResourcesResult::with_all_items(listed.collect()))
     }
 
     async fn read_resource(
@@ -56,7 +61,14 @@ impl ServerHandler for Server {
         request: ReadResourceRequestParams,
         _: RequestContext<RoleServer>,
     ) -> Result<ReadResourceResponse, ErrorData> {
-        Ok(resources::read(&self.0.app.toolbox.documents, &request.uri)?.into())
+        let uri = request.uri.as_str();
+        let Some(document) = self.0.app.toolbox.documents.iter().find(|each| each.uri == uri)
+        else {
+            let why = format!("Unknown resource '{uri:.200}'. resources/list has those on offer.");
+            return Err(ErrorData::resource_not_found(why, None));
+        };
+        let contents = ResourceContents::text(document.markdown, uri).with_mime_type(MARKDOWN);
+        Ok(ReadResourceResult::new(vec![contents]).into())
     }
 
     async fn call_tool(

@@ -17,6 +17,7 @@ use super::server::{MAX_MESSAGE_BYTES, Server};
 use crate::app::{App, Surroundings};
 use crate::dispatcher::Dispatcher;
 use crate::options::Options;
+use crate::signals::StopSignals;
 
 pub(crate) async fn serve_stdio(options: Options) -> anyhow::Result<()> {
     let app = App::new(options, Surroundings { is_personal: true, ..Surroundings::default() })?;
@@ -25,13 +26,10 @@ pub(crate) async fn serve_stdio(options: Options) -> anyhow::Result<()> {
         Arc::new(Dispatcher { grant, sessions: app.new_registry(), app, observer: None });
     dispatcher.sessions.warm_up();
 
+    let mut signals = StopSignals::new()?;
     let (reader, writer) = stdio::streams();
     let lines = Lines {
-        input: Arc::new(Mutex::new(Input {
-            reader: BufReader::new(reader),
-            line: Vec::new(),
-            is_too_long: false,
-        })),
+        input: Arc::new(Mutex::new(Input { reader: BufReader::new(reader), line: Vec::new() })),
         output: Arc::new(Mutex::new(writer)),
         ended: CancellationToken::new(),
     };
@@ -48,22 +46,11 @@ pub(crate) async fn serve_stdio(options: Options) -> anyhow::Result<()> {
     tokio::select! {
         () = serving => {}
         () = lines.ended.cancelled() => {}
-        () = asked_to_stop() => {}
+        () = signals.next() => {}
     }
     dispatcher.sessions.close_all();
     dispatcher.app.backend.finish().await;
     Ok(())
-}
-
-async fn asked_to_stop() {
-    use tokio::signal::unix::{SignalKind, signal};
-    let Ok(mut terminate) = signal(SignalKind::terminate()) else {
-        return std::future::pending().await;
-    };
-    tokio::select! {
-        _ = terminate.recv() => {}
-        _ = tokio::signal::ctrl_c() => {}
-    }
 }
 
 #[derive(Clone)]
@@ -77,7 +64,6 @@ struct Lines {
 struct Input {
     reader: BufReader<Reader>,
     line: Vec<u8>,
-    is_too_long: bool,
 }
 
 impl Transport<RoleServer> for Lines {
@@ -92,8 +78,8 @@ impl Transport<RoleServer> for Lines {
 
     async fn receive(&mut self) -> Option<ClientJsonRpcMessage> {
         let mut input = self.input.lock().await;
-        while let Some((line, is_too_long)) = input.next_line().await {
-            match parse(&line, is_too_long) {
+        while let Some(line) = input.next_line().await {
+            match parse(&line) {
                 Ok(message) => return Some(message),
                 // On a task of its own, since rmcp may drop this future at any point.
                 Err(Some(complaint)) => drop(tokio::spawn(self.clone().write(complaint))),
@@ -122,54 +108,39 @@ impl Lines {
 }
 
 impl Input {
-    /// Of a line that is too long, returns only the start. Safe to cancel.
-    async fn next_line(&mut self) -> Option<(Vec<u8>, bool)> {
+    /// Of a line that is too long, returns only up to one byte past the limit. Safe to cancel.
+    async fn next_line(&mut self) -> Option<Vec<u8>> {
         loop {
             let available = self.reader.fill_buf().await.ok().filter(|bytes| !bytes.is_empty())?;
             let end = available.iter().position(|byte| *byte == b'\n');
             let taken = end.map_or(available.len(), |end| end + 1);
-            self.is_too_long |= self.line.len() + taken > MAX_MESSAGE_BYTES;
-            if !self.is_too_long {
-                self.line.extend_from_slice(&available[..taken]);
-            }
+            let room = MAX_MESSAGE_BYTES + 1 - self.line.len();
+            self.line.extend_from_slice(&available[..taken.min(room)]);
             self.reader.consume(taken);
             if end.is_some() {
-                return Some((
-                    std::mem::take(&mut self.line),
-                    std::mem::take(&mut self.is_too_long),
-                ));
+                return Some(std::mem::take(&mut self.line));
             }
         }
     }
 }
 
 /// The error is the reply to send, if the line deserves one.
-fn parse(line: &[u8], is_too_long: bool) -> Result<ClientJsonRpcMessage, Option<Value>> {
-    let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii();
-    let complain = |code: i32, message: String| {
-        Some(
-            json!({"jsonrpc": "2.0", "id": leading_id(line), "error": {"code": code, "message": message}}),
-        )
+fn parse(whole: &[u8]) -> Result<ClientJsonRpcMessage, Option<Value>> {
+    let line = whole.strip_prefix("\u{feff}".as_bytes()).unwrap_or(whole).trim_ascii();
+    let complain = |code: i32, message: &str| {
+        let error = json!({"code": code, "message": message});
+        Some(json!({"jsonrpc": "2.0", "id": leading_id(line), "error": error}))
     };
-    if is_too_long {
+    if whole.len() > MAX_MESSAGE_BYTES {
         let limit = MAX_MESSAGE_BYTES >> 20;
-        return Err(complain(
-            -32600,
-            format!("A message may be at most {limit} MB. Send large data with upload_file."),
-        ));
+        let why = format!("A message may be at most {limit} MB. Send large data with upload_file.");
+        return Err(complain(-32600, &why));
     }
     serde_json::from_slice(line).map_err(|_| match serde_json::from_slice::<Value>(line) {
         _ if line.is_empty() => None,
-        Err(error) => complain(-32700, format!("The message is not valid JSON: {error}.")),
-        Ok(Value::Object(fields))
-            if fields.contains_key("method") && !fields.contains_key("id") =>
-        {
-            None
-        }
-        Ok(_) => complain(
-            -32600,
-            "The message is not one JSON-RPC 2.0 request that MCP knows.".to_owned(),
-        ),
+        Err(error) => complain(-32700, &format!("The message is not valid JSON: {error}.")),
+        Ok(message) if message.get("method").is_some() && message.get("id").is_none() => None,
+        Ok(_) => complain(-32600, "The message is not one JSON-RPC 2.0 request that MCP knows."),
     })
 }
 

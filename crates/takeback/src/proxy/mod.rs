@@ -18,9 +18,9 @@ use anyhow::{Context, ensure};
 use clap::{ArgGroup, Args};
 use reqwest::Url;
 use reqwest::header::{HeaderName, HeaderValue};
-use tokio::signal::unix::{SignalKind, signal};
 
 use crate::policy::PolicyOptions;
+use crate::signals::StopSignals;
 use filter::Filter;
 
 #[derive(Args)]
@@ -48,9 +48,8 @@ pub(crate) struct ProxyCommand {
 impl ProxyCommand {
     pub(crate) async fn run(self) -> anyhow::Result<ExitCode> {
         let filter = Arc::new(Filter::new(self.options.open(&[])?.context("--policy is missing")?));
-        let mut terminate = signal(SignalKind::terminate())?;
-        let mut interrupt = signal(SignalKind::interrupt())?;
-        let stop = futures::future::select(Box::pin(terminate.recv()), Box::pin(interrupt.recv()));
+        let mut signals = StopSignals::new()?;
+        let stop = signals.next();
         let ended = match self.upstream {
             Some(url) => {
                 let headers =

@@ -43,12 +43,8 @@ pub(super) async fn accept(
             }
         };
         if site.connections.len() < site.options.max_connections as usize {
-            site.connections.spawn(serve(
-                stream,
-                router.clone(),
-                site.options.read_timeout,
-                closing.clone(),
-            ));
+            let timeout = site.options.read_timeout;
+            site.connections.spawn(serve(stream, router.clone(), timeout, closing.clone()));
             continue;
         }
         site.metrics.request("other", StatusCode::SERVICE_UNAVAILABLE);

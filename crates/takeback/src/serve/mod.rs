@@ -5,7 +5,6 @@ mod connections;
 mod endpoint;
 mod files;
 mod folders;
-mod grants;
 mod metrics;
 mod options;
 mod origin;
@@ -17,25 +16,24 @@ mod transfer;
 
 use std::convert::Infallible;
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use takeback_session::Pool;
+use takeback_shared::lock;
 use tokio::net::{TcpListener, TcpSocket};
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use self::grants::Grants;
-use self::metrics::Metrics;
 pub(crate) use self::options::ServeOptions;
 use self::site::Site;
 use self::tokens::TokenFile;
 use crate::app::{App, Surroundings};
 use crate::options::SandboxKind;
+use crate::signals::StopSignals;
 
 const TICK: Duration = Duration::from_millis(500);
 /// How long a stop waits for last replies to be sent.
@@ -71,23 +69,17 @@ async fn serve(ServeOptions { http, shared }: ServeOptions) -> anyhow::Result<()
     let is_specific = app.keeps_sessions() || (has_grants && app.workspace.is_some());
     let warm = if is_specific { 0 } else { http.pool };
 
-    let mut signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
+    let mut signals = StopSignals::new()?;
     let listener = listen(address).with_context(|| format!("cannot listen on {address}"))?;
     let address = listener.local_addr()?;
-    let pool = Pool::new(app.backend.clone(), Some(http.max_total_sessions as usize));
-    let metrics = Arc::new(Metrics::default());
     let site = Arc::new(Site {
+        app: app.clone(),
         port: address.port(),
-        grants: Grants::new(
-            app.clone(),
-            pool.clone(),
-            metrics.clone(),
-            token_file,
-            http.idle_timeout,
-        ),
+        pool: Pool::new(app.backend.clone(), Some(http.max_total_sessions as usize)),
         options: http,
-        pool,
-        metrics,
+        token_file: Mutex::new(token_file),
+        grants: Mutex::default(),
+        metrics: Arc::default(),
         connections: TaskTracker::new(),
         work: TaskTracker::new(),
     });
@@ -114,15 +106,15 @@ async fn maintain(site: &Site) -> Infallible {
     let limit = site.options.idle_timeout;
     loop {
         tokio::time::sleep(TICK).await;
-        site.grants.reload_tokens();
-        for registry in site.grants.registries().iter().filter(|_| !limit.is_zero()) {
+        lock(&site.token_file).reload();
+        for registry in site.registries().iter().filter(|_| !limit.is_zero()) {
             registry.expire_idle(Instant::now(), limit);
         }
     }
 }
 
 /// Refuses new requests and waits for running ones. A second signal cuts the wait short.
-async fn finish_work(site: &Site, mut signals: Signals) {
+async fn finish_work(site: &Site, mut signals: StopSignals) {
     let grace = site.options.stop_timeout;
     site.work.close();
     site.pool.close();
@@ -131,20 +123,8 @@ async fn finish_work(site: &Site, mut signals: Signals) {
         _ = timeout(grace, site.work.wait()) => {}
         () = signals.next() => {}
     }
-    site.grants.registries().iter().for_each(|registry| registry.close_all());
+    site.registries().iter().for_each(|registry| registry.close_all());
     let _ = timeout(4 * FLUSH_TIMEOUT, site.work.wait()).await;
-}
-
-struct Signals([Signal; 2]);
-
-impl Signals {
-    async fn next(&mut self) {
-        let [terminate, interrupt] = &mut self.0;
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    }
 }
 
 fn check_that_grants_are_apart(app: &App) -> anyhow::Result<()> {

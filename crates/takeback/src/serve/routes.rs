@@ -13,10 +13,9 @@ use axum::{Extension, Json, Router};
 use http_body_util::BodyExt;
 use serde_json::json;
 
-use super::grants::Grant;
 use super::metrics::Gauges;
 use super::refusal::Refusal;
-use super::site::Site;
+use super::site::{Grant, Site};
 use super::{files, folders, origin};
 
 type Shared = State<Arc<Site>>;
@@ -59,10 +58,10 @@ async fn mcp(
 }
 
 async fn metrics(State(site): Shared, headers: HeaderMap) -> Result<Response, Refusal> {
-    site.grants.name_of_caller(&headers)?;
+    site.name_of_caller(&headers)?;
     site.metrics.render(&Gauges {
         sandboxes: site.pool.usage(),
-        grants: site.grants.count(),
+        grants: site.grant_count(),
         connections: site.connections.len(),
         requests: site.work.len(),
     })
@@ -84,13 +83,13 @@ async fn not_found() -> Refusal {
 
 /// Hands the route its caller's grant, and counts the request until its response has been sent.
 async fn admit(State(site): Shared, mut request: Request, next: Next) -> Result<Response, Refusal> {
-    let name = site.grants.name_of_caller(request.headers())?;
+    let name = site.name_of_caller(request.headers())?;
     // A client's standing event stream never ends, so a stop must not wait for it.
     let is_stream = route_name(&request) == "mcp" && request.method() == Method::GET;
     let work = (!is_stream).then(|| site.work.token());
     site.check_running()?;
-    let grant = site.grants.get(&name).map_err(Refusal::internal)?;
-    let share = site.options.max_connections as usize / site.grants.count().clamp(1, 2);
+    let grant = site.grant(&name).map_err(Refusal::internal)?;
+    let share = site.options.max_connections as usize / site.grant_count().clamp(1, 2);
     let tokens = (work, grant.admit(share)?);
 
     request.extensions_mut().insert(grant);

@@ -21,7 +21,7 @@ pub(super) struct TokenFile {
     pub is_default: bool,
     /// How many names it has.
     pub grants: usize,
-    tokens: Tokens,
+    tokens: Vec<Entry>,
     version: Option<(u64, u64, i64, i64)>,
 }
 
@@ -32,13 +32,8 @@ impl TokenFile {
             (named.map_or_else(default_file, |path| Ok(path.into()))?, named.is_none());
         let open = || {
             let path = path.canonicalize()?;
-            let mut file = Self {
-                version: version(&path),
-                path,
-                is_default,
-                grants: 0,
-                tokens: Tokens::default(),
-            };
+            let version = version(&path);
+            let mut file = Self { path, is_default, grants: 0, tokens: Vec::new(), version };
             file.read()?;
             ensure!(file.grants > 0, "it holds no token; write one `name:token` a line");
             Ok(file)
@@ -51,8 +46,13 @@ impl TokenFile {
         })
     }
 
+    /// Takes the same time whichever token matches, and however nearly.
     pub(super) fn grant_of(&self, token: &[u8]) -> Option<&str> {
-        self.tokens.grant_of(token)
+        let given = digest(&SHA256, token);
+        self.tokens.iter().fold(None, |found, entry| {
+            let is_same = bool::from(entry.digest.as_ref().ct_eq(given.as_ref()));
+            if is_same { Some(entry.grant.as_str()) } else { found }
+        })
     }
 
     pub(super) fn reload(&mut self) {
@@ -80,9 +80,9 @@ impl TokenFile {
             );
             text = format!("{}:{}", Call::LOCAL_GRANT, text.trim());
         }
-        self.tokens = Tokens::parse(&text)?;
-        self.grants = self.tokens.0.iter().map(|entry| &entry.grant).collect::<BTreeSet<_>>().len();
-        for Entry { line, .. } in self.tokens.0.iter().filter(|entry| entry.is_short) {
+        self.tokens = parse_entries(&text)?;
+        self.grants = self.tokens.iter().map(|entry| &entry.grant).collect::<BTreeSet<_>>().len();
+        for Entry { line, .. } in self.tokens.iter().filter(|entry| entry.is_short) {
             tracing::warn!(
                 "The token on line {line} is short enough to guess. `openssl rand -hex 24` makes a good one."
             );
@@ -90,9 +90,6 @@ impl TokenFile {
         Ok(())
     }
 }
-
-#[derive(Default)]
-struct Tokens(Vec<Entry>);
 
 struct Entry {
     grant: String,
@@ -102,37 +99,22 @@ struct Entry {
     is_short: bool,
 }
 
-impl Tokens {
-    /// Takes the same time whichever token matches, and however nearly.
-    fn grant_of(&self, token: &[u8]) -> Option<&str> {
-        let given = digest(&SHA256, token);
-        self.0.iter().fold(None, |found, entry| {
-            let is_same = bool::from(entry.digest.as_ref().ct_eq(given.as_ref()));
-            if is_same { Some(entry.grant.as_str()) } else { found }
-        })
-    }
-
-    fn parse(text: &str) -> anyhow::Result<Self> {
-        let mut entries: Vec<Entry> = Vec::new();
-        for (text, line) in text.lines().zip(1..) {
-            let Some((grant, token)) = parse_line(text).with_context(|| format!("line {line}"))?
-            else {
-                continue;
-            };
-            let digest = digest(&SHA256, token.as_bytes());
-            let is_taken =
-                |other: &&Entry| other.digest.as_ref() == digest.as_ref() && other.grant != grant;
-            if let Some(other) = entries.iter().find(is_taken) {
-                bail!(
-                    "lines {} and {line} give one token to two names; give each its own",
-                    other.line
-                );
-            }
-            let is_short = token.len() < GUESSABLE_BELOW;
-            entries.push(Entry { grant: grant.to_owned(), digest, line, is_short });
+fn parse_entries(text: &str) -> anyhow::Result<Vec<Entry>> {
+    let mut entries: Vec<Entry> = Vec::new();
+    for (text, line) in text.lines().zip(1..) {
+        let Some((grant, token)) = parse_line(text).with_context(|| format!("line {line}"))? else {
+            continue;
+        };
+        let digest = digest(&SHA256, token.as_bytes());
+        let is_taken =
+            |other: &&Entry| other.digest.as_ref() == digest.as_ref() && other.grant != grant;
+        if let Some(other) = entries.iter().find(is_taken) {
+            bail!("lines {} and {line} give one token to two names; give each its own", other.line);
         }
-        Ok(Self(entries))
+        let is_short = token.len() < GUESSABLE_BELOW;
+        entries.push(Entry { grant: grant.to_owned(), digest, line, is_short });
     }
+    Ok(entries)
 }
 
 fn parse_line(line: &str) -> anyhow::Result<Option<(&str, &str)>> {
@@ -189,10 +171,10 @@ fn version(path: &Path) -> Option<(u64, u64, i64, i64)> {
 mod tests {
     use super::*;
 
-    fn parse(bytes: &[u8]) -> anyhow::Result<Tokens> {
+    fn parse(bytes: &[u8]) -> anyhow::Result<TokenFile> {
         let file = tempfile::NamedTempFile::new()?;
         std::fs::write(&file, bytes)?;
-        Ok(TokenFile::open(Some(file.path()))?.tokens)
+        TokenFile::open(Some(file.path()))
     }
 
     #[test]

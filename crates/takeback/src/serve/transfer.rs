@@ -14,9 +14,8 @@ use axum::{Extension, RequestPartsExt};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::body::{Blocks, Limit};
-use super::grants::Grant;
 use super::refusal::Refusal;
-use super::site::Site;
+use super::site::{Grant, Site};
 use crate::dispatcher::Dispatcher;
 
 /// A request for `{relpath}?session=…`.

@@ -11,5 +11,5 @@ mod toolbox;
 
 pub(crate) use self::call::{Admit, Call, Host};
 pub(crate) use self::reply::Reply;
-pub(crate) use self::tool::{Effect, Seconds, Tool, Work};
+pub(crate) use self::tool::{Effect, Seconds, SessionUse, Tool, Work};
 pub(crate) use self::toolbox::{DELETE_FILE, Document, Toolbox, UnknownTool};

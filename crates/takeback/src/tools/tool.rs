@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::anyhow;
+use anyhow::{anyhow, bail};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use rmcp::model::{JsonObject, ToolAnnotations};
@@ -20,7 +20,7 @@ use super::reply::Reply;
 
 pub(crate) struct Tool {
     pub definition: rmcp::model::Tool,
-    session: SessionUse,
+    pub session: SessionUse,
     handler: Box<Handler>,
     check: Option<Box<Check>>,
     error_reply: fn(String) -> Reply,
@@ -44,7 +44,7 @@ pub(crate) enum Effect {
 pub(crate) struct Seconds(pub Duration);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum SessionUse {
+pub(crate) enum SessionUse {
     InTurn,
     /// Must be named, and is not waited for.
     Named,
@@ -101,9 +101,7 @@ impl Tool {
         description: &'static str,
         handler: Box<Handler>,
     ) -> Self {
-        let schema = input_schema(SchemaSettings::draft2020_12(), |generator| {
-            generator.into_root_schema_for::<Arguments>()
-        });
+        let schema = input_schema::<Arguments>();
         let mut annotations = ToolAnnotations::new()
             .read_only(effect == Effect::Reads)
             .open_world(effect == Effect::RunsCode);
@@ -175,26 +173,14 @@ impl Tool {
 
     /// Each argument's name and schema.
     pub(crate) fn arguments(&self) -> impl Iterator<Item = (&String, &Value)> {
-        self.definition
-            .input_schema
-            .get("properties")
-            .and_then(Value::as_object)
-            .into_iter()
-            .flatten()
+        let properties = self.definition.input_schema.get("properties");
+        properties.and_then(Value::as_object).into_iter().flatten()
     }
 
     pub(crate) fn fill_defaults(&self, arguments: &mut JsonObject) {
         for (name, schema) in self.arguments().filter(|(_, schema)| !schema["default"].is_null()) {
             arguments.entry(name).or_insert_with(|| schema["default"].clone());
         }
-    }
-
-    pub(crate) fn takes_turns(&self) -> bool {
-        self.session == SessionUse::InTurn
-    }
-
-    pub(crate) fn needs_named_session(&self) -> bool {
-        self.session == SessionUse::Named
     }
 
     /// The error of the test that [`Self::with_check`] added, if it fails.
@@ -207,10 +193,8 @@ impl Tool {
         let known: Vec<&String> = self.arguments().map(|(name, _)| name).collect();
         if let Some(unknown) = arguments.keys().find(|name| !known.contains(name)) {
             let known = takeback_wire::list(&known, ", ");
-            return Err(anyhow!(
-                "Unknown argument `{unknown:.200}`. The arguments of {} are: {known}.",
-                self.name()
-            ));
+            let tool = self.name();
+            bail!("Unknown argument `{unknown:.200}`. The arguments of {tool} are: {known}.");
         }
         (self.handler)(call, arguments)
     }
@@ -258,14 +242,15 @@ impl JsonSchema for Seconds {
 }
 
 /// Every word of a schema costs the agent tokens, so what says nothing is left out.
-fn input_schema(settings: SchemaSettings, generate: fn(SchemaGenerator) -> Schema) -> JsonObject {
+fn input_schema<Arguments: JsonSchema>() -> JsonObject {
     let trim = RecursiveTransform(|schema: &mut Schema| {
         ["title", "format"].into_iter().for_each(|key| drop(schema.remove(key)));
     });
-    let settings = settings
+    let settings = SchemaSettings::draft2020_12()
         .with_transform(trim)
         .with(|settings| (settings.inline_subschemas, settings.meta_schema) = (true, None));
-    let mut schema = generate(settings.into_generator()).as_object().cloned().unwrap_or_default();
+    let root = settings.into_generator().into_root_schema_for::<Arguments>();
+    let mut schema = root.as_object().cloned().unwrap_or_default();
     schema.shift_remove("description");
     let properties = schema.entry("properties").or_insert_with(|| json!({}));
     properties["session"] = json!({"type": "string"});
@@ -278,16 +263,12 @@ fn parse<Arguments: DeserializeOwned>(arguments: JsonObject) -> anyhow::Result<A
 
 fn explain(error: serde_path_to_error::Error<serde_json::Error>) -> anyhow::Error {
     let (path, reason) = (error.path().to_string(), error.into_inner().to_string());
-    match reason.strip_prefix("missing field ") {
-        Some(name) => anyhow!("Missing argument {name}."),
-        None => {
-            let reason = reason
-                .replace("unknown variant", "there is no choice")
-                .replace("expected usize", "expected a whole number");
-            anyhow!(
-                "Wrong argument `{path}`: {:.500}.",
-                reason.replace("expected u64", "expected a whole number, 0 or more")
-            )
-        }
+    if let Some(name) = reason.strip_prefix("missing field ") {
+        return anyhow!("Missing argument {name}.");
     }
+    let reason = reason
+        .replace("unknown variant", "there is no choice")
+        .replace("expected usize", "expected a whole number")
+        .replace("expected u64", "expected a whole number, 0 or more");
+    anyhow!("Wrong argument `{path}`: {reason:.500}.")
 }

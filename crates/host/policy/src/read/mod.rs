@@ -6,7 +6,6 @@ mod intercept;
 mod problem;
 mod reader;
 
-use std::fmt;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -17,9 +16,11 @@ use document::Node;
 pub use problem::{MAX_SIZE, Problem};
 use reader::{Fields, Reader};
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 pub enum LoadError {
+    #[error("cannot read the policy {0}: {1}")]
     Unreadable(PathBuf, io::Error),
+    #[error("the policy {0} does not load:{lines}", lines = indented(.1))]
     Invalid(PathBuf, Vec<Problem>),
 }
 
@@ -32,24 +33,6 @@ impl Policy {
         reader.finish(policy)
     }
 }
-
-impl fmt::Display for LoadError {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Unreadable(path, error) => {
-                write!(formatter, "cannot read the policy {}: {error}", path.display())
-            }
-            Self::Invalid(path, problems) => {
-                write!(formatter, "the policy {} does not load:", path.display())?;
-                problems.iter().try_for_each(|Problem { line, message }| {
-                    write!(formatter, "\n  line {line}: {message}")
-                })
-            }
-        }
-    }
-}
-
-impl std::error::Error for LoadError {}
 
 /// Reads one byte past the limit at most, which is enough for the parser to refuse the file.
 pub(crate) fn read_file(path: &Path) -> Result<Vec<u8>, LoadError> {
@@ -121,4 +104,8 @@ fn index_counters(policy: &mut Policy) {
             counter.scopes.push(limit.scope);
         }
     }
+}
+
+fn indented(problems: &[Problem]) -> String {
+    problems.iter().map(|Problem { line, message }| format!("\n  line {line}: {message}")).collect()
 }

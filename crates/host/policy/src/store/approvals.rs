@@ -90,8 +90,7 @@ pub(super) fn redeem(
     now: i64,
 ) -> Result<Settled> {
     if let Some(fault) = call.fault {
-        let message = format!("this call needs approval, but it would fail. {fault}");
-        return Ok(Settled::Denied(Denial::new(&rule.name, message)));
+        return Ok(cannot_ask(rule, &format!("it would fail. {fault}")));
     }
     let mut arguments = Value::Object(call.arguments.clone());
     arguments.sort_all_objects();
@@ -127,35 +126,25 @@ fn request(
     arguments: &str,
     now: i64,
 ) -> Result<Settled> {
-    let refuse = |why: String| {
-        Ok(Settled::Denied(Denial::new(
-            &rule.name,
-            format!("this call needs approval, but {why}."),
-        )))
-    };
     if arguments.len() + call.tool.len() > MAX_ARGUMENTS {
-        return refuse(format!("its arguments are over the limit of {MAX_ARGUMENTS} bytes"));
+        let why = format!("its arguments are over the limit of {MAX_ARGUMENTS} bytes.");
+        return Ok(cannot_ask(rule, &why));
     }
     let count = "SELECT count(*) FROM approvals WHERE grant_name = ? AND expires > ?";
-    if store.query_row(count, params![call.grant, now], |row| row.get::<_, i64>(0))? >= MAX_WAITING
-    {
-        return refuse(format!("{MAX_WAITING} calls are waiting already"));
+    let waiting: i64 = store.query_row(count, params![call.grant, now], |row| row.get(0))?;
+    if waiting >= MAX_WAITING {
+        return Ok(cannot_ask(rule, &format!("{MAX_WAITING} calls are waiting already.")));
     }
     let id = &uuid::Uuid::new_v4().simple().to_string()[..12];
     let insert = "INSERT INTO approvals VALUES (?, ?, ?, ?, ?, ?, ?, NULL, ?, ?) RETURNING *";
     let expires = now + LIFETIME;
-    let values = params![
-        id,
-        call.grant,
-        call.session,
-        call.tool,
-        rule.name,
-        rule.message,
-        expires,
-        arguments,
-        policy
-    ];
+    let (Call { grant, session, tool, .. }, Rule { name, message, .. }) = (call, rule);
+    let values = params![id, grant, session, tool, name, message, expires, arguments, policy];
     store.query_one(insert, values, from_row).map(Settled::Waiting)
+}
+
+fn cannot_ask(rule: &Rule, why: &str) -> Settled {
+    Settled::Denied(Denial::new(&rule.name, format!("this call needs approval, but {why}")))
 }
 
 fn from_row(row: &Row<'_>) -> Result<Approval> {

@@ -1,93 +1,101 @@
 //! Counters, kept as a log of charges so that a sliding window is exact.
 
+use std::collections::BTreeSet;
+
 use rusqlite::{Connection, OptionalExtension, Result, params};
 use serde_json::json;
 
-use crate::policy::{Plan, Reading, SECOND, Scope, Window};
+use crate::policy::{Effect, Plan, Reading, Rule, SECOND, Scope, Window};
 use crate::{Call, Denial, Policy};
 
-/// The refusal from the limit that stays shut longest, so that its wait is the true one.
-pub(super) fn exceeded(
-    store: &Connection,
-    prefix: &str,
-    plan: &Plan<'_>,
-    call: &Call<'_>,
-    now: i64,
-) -> Result<Option<Denial>> {
-    let mut denials = Vec::new();
-    for (limit, _) in &plan.charges {
-        let amount = amount(plan, &limit.counter);
-        if amount > limit.max {
-            return Ok(Some(limit.denial(amount, None)));
-        }
-        let log = Log { store, counter: &limit.counter, owner: owner(prefix, limit.scope, call) };
-        let Some((_, total)) = log.last()? else { continue };
-        // The call fits once every charge up to this running total has left the window.
-        let must_leave = total - (limit.max - amount);
-        if total - log.sum(limit.window, now, total)? < must_leave {
-            let wait = limit.window.release(log.time_of(must_leave, limit.window, now)?) - now;
-            let seconds = wait.unsigned_abs().div_ceil(SECOND.unsigned_abs());
-            denials.push(limit.denial(amount, Some(seconds)));
-        }
-    }
-    Ok(denials.into_iter().rev().max_by_key(|denial| denial.wait))
+/// The counters as one call finds them.
+pub(super) struct Counters<'a> {
+    pub store: &'a Connection,
+    /// What sets one policy file's rows apart.
+    pub prefix: &'a str,
+    pub plan: &'a Plan<'a>,
+    pub call: &'a Call<'a>,
+    pub now: i64,
 }
 
-pub(super) fn first_unmet<'a>(
-    store: &Connection,
-    prefix: &str,
-    readings: &'a [Reading],
-    now: i64,
-) -> Result<Option<&'a Reading>> {
-    for reading in readings {
-        let log = Log { store, counter: &reading.counter, owner: format!("{prefix}{EVERYONE}") };
-        let value = log.last()?.map_or(Ok(0), |(_, total)| log.sum(reading.window, now, total))?;
-        if reading.test.passes(Some(&value.into())) != Some(true) {
-            return Ok(Some(reading));
+impl<'a> Counters<'a> {
+    /// Refuses the call, or passes it with the rule that wants a person asked, if there is one.
+    pub(super) fn check(&self) -> Result<Result<Option<&'a Rule>, Denial>> {
+        let mut asking = None;
+        for rule in &self.plan.rules {
+            match (rule.effect, self.first_unmet(&rule.readings)?) {
+                (Effect::Require, Some(reading)) => return Ok(Err(rule.denial(&reading.counter))),
+                (Effect::Approve, None) => asking = asking.or(Some(*rule)),
+                _ => {}
+            }
         }
+        Ok(self.exceeded()?.map_or(Ok(asking), Err))
     }
-    Ok(None)
-}
 
-pub(super) fn charge(
-    store: &Connection,
-    prefix: &str,
-    policy: &Policy,
-    plan: &Plan<'_>,
-    call: &Call<'_>,
-    now: i64,
-) -> Result<()> {
-    let mut names: Vec<_> = plan.charges.iter().map(|(limit, _)| &limit.counter).collect();
-    names.sort();
-    names.dedup();
-    for name in names {
-        let (counter, amount) = (&policy.counters[name], amount(plan, name));
-        let keep = counter.longest_window.max(MIN_KEEP_SECONDS) * SECOND;
-        for &scope in counter.scopes.iter().filter(|_| amount > 0) {
-            Log { store, counter: name, owner: owner(prefix, scope, call) }
-                .append(amount, now, keep)?;
+    pub(super) fn charge(&self, policy: &Policy) -> Result<()> {
+        let names: BTreeSet<_> =
+            self.plan.charges.iter().map(|(limit, _)| &limit.counter).collect();
+        for name in names {
+            let (counter, amount) = (&policy.counters[name], self.amount(name));
+            let keep = counter.longest_window.max(MIN_KEEP_SECONDS) * SECOND;
+            for &scope in counter.scopes.iter().filter(|_| amount > 0) {
+                self.log(name, scope).append(amount, self.now, keep)?;
+            }
         }
+        Ok(())
     }
-    Ok(())
+
+    /// The refusal from the limit that stays shut longest, so that its wait is the true one.
+    fn exceeded(&self) -> Result<Option<Denial>> {
+        let (mut denials, now) = (Vec::new(), self.now);
+        for (limit, _) in &self.plan.charges {
+            let amount = self.amount(&limit.counter);
+            if amount > limit.max {
+                return Ok(Some(limit.denial(amount, None)));
+            }
+            let log = self.log(&limit.counter, limit.scope);
+            let Some((_, total)) = log.last()? else { continue };
+            // The call fits once every charge up to this running total has left the window.
+            let must_leave = total - (limit.max - amount);
+            if total - log.sum(limit.window, now, total)? < must_leave {
+                let wait = limit.window.release(log.time_of(must_leave, limit.window, now)?) - now;
+                let seconds = wait.unsigned_abs().div_ceil(SECOND.unsigned_abs());
+                denials.push(limit.denial(amount, Some(seconds)));
+            }
+        }
+        Ok(denials.into_iter().rev().max_by_key(|denial| denial.wait))
+    }
+
+    fn first_unmet(&self, readings: &'a [Reading]) -> Result<Option<&'a Reading>> {
+        for reading in readings {
+            let log = self.log(&reading.counter, Scope::Global);
+            let sum = |(_, total)| log.sum(reading.window, self.now, total);
+            let value = log.last()?.map_or(Ok(0), sum)?;
+            if reading.test.passes(Some(&value.into())) != Some(true) {
+                return Ok(Some(reading));
+            }
+        }
+        Ok(None)
+    }
+
+    /// A call is charged once to a counter, however many of its limits name it.
+    fn amount(&self, counter: &str) -> i64 {
+        let charges = self.plan.charges.iter().filter(|(limit, _)| limit.counter == counter);
+        charges.map(|(_, amount)| *amount).max().unwrap_or(0)
+    }
+
+    fn log(&self, counter: &'a str, scope: Scope) -> Log<'a> {
+        let owner = match scope {
+            Scope::Global => json!([]),
+            Scope::Grant => json!([self.call.grant]),
+            Scope::Session => json!([self.call.grant, self.call.root_session]),
+        };
+        Log { store: self.store, counter, owner: format!("{}{owner}", self.prefix) }
+    }
 }
 
 /// Charges outlive a short window, so that an edit which widens it finds them still there.
 const MIN_KEEP_SECONDS: i64 = 86_400;
-const EVERYONE: &str = "[]";
-
-/// A call is charged once to a counter, however many of its limits name it.
-fn amount(plan: &Plan<'_>, counter: &str) -> i64 {
-    let charges = plan.charges.iter().filter(|(limit, _)| limit.counter == counter);
-    charges.map(|(_, amount)| *amount).max().unwrap_or(0)
-}
-
-fn owner(prefix: &str, scope: Scope, call: &Call<'_>) -> String {
-    match scope {
-        Scope::Global => format!("{prefix}{EVERYONE}"),
-        Scope::Grant => format!("{prefix}{}", json!([call.grant])),
-        Scope::Session => format!("{prefix}{}", json!([call.grant, call.root_session])),
-    }
-}
 
 /// One owner's charges to one counter.
 struct Log<'a> {

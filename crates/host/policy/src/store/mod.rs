@@ -11,10 +11,11 @@ use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior};
 
 pub use approvals::Approval;
 pub(crate) use approvals::Settled;
+use counters::Counters;
 
 use crate::paths::{create_private_folder, full_path};
-use crate::policy::{Effect, Plan, Rule, SECOND};
-use crate::{Answer, Call, Denial, Policy};
+use crate::policy::{Plan, SECOND};
+use crate::{Answer, Call, Policy};
 
 pub struct Store {
     connection: Connection,
@@ -127,13 +128,14 @@ impl Store {
             store.execute("DELETE FROM approvals WHERE expires <= ?", [now])?;
             self.next_sweep = now + SWEEP_INTERVAL;
         }
-        let settled = match check(&store, &self.policy, plan, call, now)? {
+        let counters = Counters { store: &store, prefix: &self.policy, plan, call, now };
+        let settled = match counters.check()? {
             Err(denial) => Settled::Denied(denial),
             Ok(Some(rule)) => approvals::redeem(&store, &self.policy, rule, call, answer, now)?,
             Ok(None) => Settled::Allowed { approved: None },
         };
         if let Settled::Allowed { .. } = settled {
-            counters::charge(&store, &self.policy, policy, plan, call, now)?;
+            counters.charge(policy)?;
         }
         store.commit()?;
         Ok(settled)
@@ -157,25 +159,6 @@ impl Store {
 const MIGRATIONS: [&str; 2] = [include_str!("version_1.sql"), include_str!("version_2.sql")];
 const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 const SWEEP_INTERVAL: i64 = 600 * SECOND;
-
-/// Refuses the call, or passes it with the rule that wants a person asked, if there is one.
-fn check<'a>(
-    store: &Connection,
-    prefix: &str,
-    plan: &Plan<'a>,
-    call: &Call<'_>,
-    now: i64,
-) -> rusqlite::Result<Result<Option<&'a Rule>, Denial>> {
-    let mut asking = None;
-    for rule in &plan.rules {
-        match (rule.effect, counters::first_unmet(store, prefix, &rule.readings, now)?) {
-            (Effect::Require, Some(reading)) => return Ok(Err(rule.denial(&reading.counter))),
-            (Effect::Approve, None) => asking = asking.or(Some(*rule)),
-            _ => {}
-        }
-    }
-    Ok(counters::exceeded(store, prefix, plan, call, now)?.map_or(Ok(asking), Err))
-}
 
 fn is_busy(error: &rusqlite::Error) -> bool {
     error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy)
