@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -206,15 +207,13 @@ def test_a_restart_starts_afresh_and_a_shutdown_leaves_no_process(start, tmp_pat
     eventually(lambda: not any(map(is_alive, family)))
 
 
-def test_a_notebook_in_the_home_folder_cannot_reach_its_hidden_paths(start, workspace):
-    (workspace / ".ssh").mkdir()
-    (workspace / ".ssh/key").write_text("secret")
-    (workspace / ".profile").write_text("secret")
-    (workspace / "data.csv").write_text("plain")
+def test_a_notebook_in_the_home_folder_gets_another_workspace_and_says_so(start, workspace):
+    (workspace / ".git-credentials").write_text("secret")
     kernel = start({"HOME": str(workspace)})
-    text = kernel.run("!cat .ssh/key .profile data.csv; echo changed >> .profile")["text"]
-    assert "plain" in text and "secret" not in text
-    assert (workspace / ".profile").read_text() == "secret"
+    text = kernel.run("!echo result > made; ls -A")["text"]
+    assert ".git-credentials" not in text and "move it to a folder below" in text
+    assert (Path(re.search(r"They work in (\S+)\. ", text)[1]) / "made").read_text() == "result\n"
+    assert kernel.run("!cat made")["text"].strip() == "result"
 
 
 def test_nbclient_runs_a_notebook_past_a_segfault():

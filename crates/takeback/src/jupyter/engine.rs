@@ -1,5 +1,6 @@
 //! Answers Jupyter's requests from a session.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use serde::Deserialize;
@@ -23,6 +24,8 @@ pub(crate) struct SessionEngine {
     session: Session,
     interrupted: Notify,
     history: Mutex<History>,
+    /// The notebook's folder is not the workspace, and no cell has said so yet.
+    is_folder_withheld: AtomicBool,
 }
 
 #[derive(Deserialize)]
@@ -44,8 +47,9 @@ struct Seen {
 }
 
 impl SessionEngine {
-    pub(crate) fn new(session: Session) -> Self {
-        Self { session, interrupted: Notify::new(), history: Mutex::default() }
+    pub(crate) fn new(session: Session, is_folder_withheld: bool) -> Self {
+        let is_folder_withheld = is_folder_withheld.into();
+        Self { session, interrupted: Notify::new(), history: Mutex::default(), is_folder_withheld }
     }
 
     async fn kernel_info(&self) -> Value {
@@ -121,6 +125,7 @@ impl SessionEngine {
             return Ok(());
         }
         cell.on_error = if rollback { OnError::Rollback } else { OnError::Keep };
+        let is_seen = cell.store_history;
         let (hand_over, interrupter) = oneshot::channel();
         // Made first, so that an interrupt counts even while the sandbox is starting.
         let mut interrupted = Box::pin(self.interrupted.notified());
@@ -138,7 +143,16 @@ impl SessionEngine {
             outcome = cells::run(&self.session, cell, step, |interrupter| drop(hand_over.send(interrupter)), &mut emit) => outcome?,
             never = pass_on_interrupts => match never {},
         };
-        outcome.notes.iter().for_each(|note| {
+        let mut notes = outcome.notes;
+        if is_seen && self.is_folder_withheld.swap(false, Ordering::Relaxed) {
+            let workspace = self.session.host_workspace().await?.unwrap_or_else(|| "/app".into());
+            notes.push(format!(
+                "This notebook's folder is or holds your home folder, which is not shared with cells. \
+                 They work in {}. To give them the files beside the notebook, move it to a folder below.",
+                workspace.display()
+            ));
+        }
+        notes.iter().for_each(|note| {
             emit(Event::Stream { name: "stderr".into(), text: format!("Note: {note}\n") })
         });
         Ok(())

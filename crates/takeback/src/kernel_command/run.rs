@@ -31,20 +31,19 @@ pub(super) async fn run(
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let connection = Connection::read(&connection_file)?;
     // Jupyter starts a kernel in its notebook's folder.
-    let workspace = options
-        .workspace
-        .get_or_insert(std::env::current_dir().context("the notebook's folder is gone")?);
-    let hidden = secrets_in(
-        &workspace.canonicalize().unwrap_or_else(|_| workspace.clone()),
-        &connection_file.canonicalize()?,
-    );
-    // That folder may be a whole home folder, of which every kernel would keep a copy.
+    let folder = std::env::current_dir().context("the notebook's folder is gone")?;
+    let is_withheld = options.workspace.is_none() && home_within(&folder).is_some();
+    options.workspace = options.workspace.or((!is_withheld).then_some(folder));
+    let connection_file = connection_file.canonicalize()?;
+    let workspace = options.workspace.as_ref().and_then(|folder| folder.canonicalize().ok());
+    let hidden = workspace.iter().flat_map(|folder| secrets_in(folder, &connection_file)).collect();
+    // That folder may be large, and every kernel would keep a copy of it.
     options.file_history.get_or_insert(0);
     options.preload.push("takeback_jupyter.payloads".into());
     let sessions =
         App::new(options, Surroundings { hidden, ..Surroundings::default() })?.new_registry();
     sessions.warm_up();
-    let engine = SessionEngine::new(sessions.session("", Arc::new(|_| {}))?);
+    let engine = SessionEngine::new(sessions.session("", Arc::new(|_| {}))?, is_withheld);
     let pass_on_interrupts = async {
         while interrupts.recv().await.is_some() {
             engine.interrupt();
@@ -59,12 +58,15 @@ pub(super) async fn run(
     Ok(())
 }
 
-/// Notebooks often lie in the home folder itself, whose hidden paths hold keys and start-up scripts.
+/// A home folder's hidden paths hold keys and start-up scripts. Programs replace them, which takes
+/// their covers away, so it is shared only where `--workspace` names it.
+fn home_within(folder: &Path) -> Option<PathBuf> {
+    std::env::home_dir()?.canonicalize().ok().filter(|home| home.starts_with(folder))
+}
+
 /// Beside the connection file lie the other kernels' keys and the server's token.
 fn secrets_in(workspace: &Path, connection_file: &Path) -> Vec<PathBuf> {
-    let home = std::env::home_dir()
-        .and_then(|home| home.canonicalize().ok())
-        .filter(|home| home.starts_with(workspace));
+    let home = home_within(workspace);
     let in_home = home.into_iter().filter_map(|home| home.read_dir().ok()).flatten().flatten();
     let in_home = in_home.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"."));
     let mut secrets: Vec<_> =
