@@ -9,8 +9,10 @@ use super::Kernel;
 
 #[derive(Default)]
 pub(crate) struct Blame {
-    /// The latest first. They outlast a wake, since older snapshots hold the same threads.
+    /// The latest first. They outlast a wake, since the same snapshot may be woken again.
     suspects: Vec<Suspect>,
+    /// The pid of the snapshot that was woken last.
+    snapshot: i32,
     /// Where the main thread was, if it is the culprit. That shows which task it was running.
     pub(super) stack: Vec<Frame>,
     is_main_thread: bool,
@@ -49,7 +51,11 @@ impl Blame {
         self.suspects.truncate(MAX_SUSPECTS);
     }
 
-    pub(super) fn request(&self, wake: Wake) -> WakeRequest {
+    pub(super) fn request(&mut self, wake: Wake, snapshot: i32) -> WakeRequest {
+        // A sandbox has few ids and soon uses them again, so in another they mean other threads.
+        if std::mem::replace(&mut self.snapshot, snapshot) != snapshot {
+            self.suspects.retain(|suspect| suspect.is_new);
+        }
         WakeRequest {
             wake,
             stop_all_if_unexplained: self.is_background && !self.is_main_thread,
@@ -62,6 +68,6 @@ impl Blame {
         let mut suspects = std::mem::take(&mut self.suspects);
         suspects.retain(|suspect| !suspect.is_new || is_explained || self.is_background);
         suspects.iter_mut().for_each(|suspect| suspect.is_new = false);
-        *self = Self { suspects, ..Self::default() };
+        *self = Self { suspects, snapshot: self.snapshot, ..Self::default() };
     }
 }

@@ -119,11 +119,11 @@ impl Kernel {
         output: Rc<Collector>,
     ) -> Result<(Self, Woke), SnapshotError> {
         let woken = async {
-            let is_busy = frozen.ready().await?.is_busy;
-            for _ in 0..if is_busy { MAX_WAKES } else { 1 } {
+            let ready = frozen.ready().await?;
+            for _ in 0..if ready.is_busy { MAX_WAKES } else { 1 } {
                 context.watchdog.wait_for_room().await;
                 let ([control, their_control], [reader, writer]) = plumbing()?;
-                let (request, before) = (blame.request(wake), Instant::now());
+                let (request, before) = (blame.request(wake, ready.pid), Instant::now());
                 let pid = frozen.wake(&request, [their_control.as_fd(), writer.as_fd()]).await?;
                 drop((their_control, writer));
                 let process = context.processes.track_kernel(pid, before);
