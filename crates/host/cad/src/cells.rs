@@ -7,21 +7,13 @@ use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use takeback_session::{Cause, Failure, Outcome};
-use takeback_wire::{Image, Place};
+use takeback_wire::Place;
 
 use crate::hints;
 use crate::model::{Answer, LOOK, Model};
 
 /// The most that a script or a library part may have.
 pub const MAX_SOURCE_BYTES: u64 = 1 << 20;
-
-/// What came of a cell. One that failed has been taken back.
-pub struct Executed {
-    pub text: String,
-    pub has_failed: bool,
-    pub images: Vec<Image>,
-    pub notes: Vec<String>,
-}
 
 #[derive(Deserialize, Serialize)]
 pub struct Program {
@@ -30,19 +22,19 @@ pub struct Program {
 }
 
 impl Model {
-    pub async fn execute(&self, code: &str) -> anyhow::Result<Executed> {
+    /// The outcome's text is the whole reply. A cell that failed has been taken back.
+    pub async fn execute(&self, code: &str) -> anyhow::Result<Outcome> {
         let arguments = json!({"code": code, "allow_all": self.allow_all_imports});
-        let (outcome, _) = self.run(Place::Transaction, "cells.execute", arguments).await?;
-        let text = match &outcome.failure {
+        let (mut outcome, _) = self.run(Place::Transaction, "cells.execute", arguments).await?;
+        outcome.text = match &outcome.failure {
             Some(failure) => word_failure(failure, &outcome, self.timeout),
             None => word_success(&outcome.text, outcome.value.as_str().unwrap_or_default()),
         };
-        let has_failed = outcome.failure.is_some();
-        Ok(Executed { text, has_failed, images: outcome.images, notes: outcome.notes })
+        Ok(outcome)
     }
 
     /// Python reads the bytes, since only it knows a file's `coding` line.
-    pub async fn execute_file(&self, path: &str, source: &[u8]) -> anyhow::Result<Executed> {
+    pub async fn execute_file(&self, path: &str, source: &[u8]) -> anyhow::Result<Outcome> {
         let arguments = json!({"title": path, "source": BASE64_STANDARD.encode(source)});
         self.execute(&self.ask::<String>(LOOK, "check.read_file", arguments).await?.value).await
     }
@@ -82,20 +74,15 @@ fn word_failure(failure: &Failure, outcome: &Outcome, timeout: Duration) -> Stri
             format!("Error: {name}: {}", failure.summary.as_deref().unwrap_or(message))
         }
     };
-    let hint = hints::matching(&first).first().map(|hint| format!("Hint: {hint}"));
+    let usual = "last_error shows the variables at the failing line.";
+    let hint = hints::matching(&first).first().copied().unwrap_or(usual);
     let parts = [
         Some(first),
         error.line.map(|line| format!("At line {line}:\n{}", error.excerpt)),
         (!outcome.text.is_empty()).then(|| format!("Output so far:\n{}", outcome.text)),
         outcome.restored.as_ref().map(ToString::to_string),
-        hint.or_else(|| {
-            Some("Hint: last_error shows the variables at the failing line.".to_owned())
-        }),
+        Some(format!("Hint: {hint}")),
     ];
-    parts
-        .iter()
-        .flatten()
-        .map(|part| part.strip_suffix('\n').unwrap_or(part))
-        .collect::<Vec<_>>()
-        .join("\n")
+    let parts = parts.iter().flatten().map(|part| part.strip_suffix('\n').unwrap_or(part));
+    parts.collect::<Vec<_>>().join("\n")
 }

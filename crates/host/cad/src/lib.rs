@@ -15,7 +15,7 @@ mod scene_cache;
 pub mod setup;
 mod states;
 
-pub use cells::{Executed, MAX_SOURCE_BYTES, Program};
+pub use cells::{MAX_SOURCE_BYTES, Program};
 pub use library::Library;
 pub use measure::Comparison;
 pub use model::{Answer, Model};

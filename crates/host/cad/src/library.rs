@@ -93,12 +93,8 @@ impl Library {
                 }
                 Err(error) => {
                     let category = name.rsplit_once('/').unwrap_or_default().0.to_owned();
-                    unreadable.push(Part {
-                        name,
-                        category,
-                        error: Some(format!("{error:#}")),
-                        ..Part::default()
-                    });
+                    let error = Some(format!("{error:#}"));
+                    unreadable.push(Part { name, category, error, ..Part::default() });
                 }
             }
         }
@@ -119,22 +115,17 @@ impl Library {
     /// Hidden folders, such as `.git` and `.venv`, hold no parts.
     fn list(&self) -> anyhow::Result<BTreeMap<String, PathBuf>> {
         let cannot = || format!("Cannot read the part library at {}", self.folder.display());
-        let mut pending = vec![(
-            String::new(),
-            self.folder.read_dir().with_context(cannot)?.flatten().collect::<Vec<_>>(),
-        )];
+        self.folder.read_dir().with_context(cannot)?;
+        let mut pending = vec![(String::new(), self.folder.clone())];
         let mut parts = BTreeMap::new();
-        while let Some((prefix, entries)) = pending.pop() {
-            for entry in entries {
+        while let Some((prefix, folder)) = pending.pop() {
+            for entry in folder.read_dir().into_iter().flatten().flatten() {
                 let (path, name) = (entry.path(), entry.file_name().to_string_lossy().into_owned());
                 if name.starts_with('.') {
                     continue;
                 }
                 if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-                    pending.push((
-                        format!("{prefix}{name}/"),
-                        path.read_dir().into_iter().flatten().flatten().collect(),
-                    ));
+                    pending.push((format!("{prefix}{name}/"), path));
                 } else if let Some((stem, "py" | "PY" | "Py")) = name.rsplit_once('.') {
                     parts.insert(format!("{prefix}{stem}"), path);
                     ensure!(parts.len() <= MAX_PARTS, "The library has over {MAX_PARTS} parts.");

@@ -121,14 +121,14 @@ struct Part {
 
 impl Part {
     fn style(self, index: usize) -> anyhow::Result<Style> {
-        let parse = |text: &str| {
-            Color::parse(text).with_context(|| {
+        let color = match &self.color {
+            Some(text) => Color::parse(text).with_context(|| {
                 format!(
                     "Unknown color '{text:.200}'. Use a CSS name such as steelblue, or #rrggbb."
                 )
-            })
+            })?,
+            None => Color::nth(index),
         };
-        let color = self.color.as_deref().map(parse).transpose()?.unwrap_or(Color::nth(index));
         Ok(Style { name: self.name, color })
     }
 }

@@ -55,12 +55,9 @@ impl Geometry {
     /// A line for the current shape, if either state has one, then a line for each object.
     pub fn changes_to(&self, new: &Self) -> Vec<String> {
         let mut lines = Vec::new();
-        if self.current_shape.is_some() || new.current_shape.is_some() {
-            lines.push(line(
-                "current_shape",
-                self.current_shape.as_ref(),
-                new.current_shape.as_ref(),
-            ));
+        let (before, after) = (self.current_shape.as_ref(), new.current_shape.as_ref());
+        if before.is_some() || after.is_some() {
+            lines.push(line("current_shape", before, after));
         }
         let names: BTreeSet<&String> = self.objects.keys().chain(new.objects.keys()).collect();
         if !names.is_empty() {

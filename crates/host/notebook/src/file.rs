@@ -2,9 +2,8 @@
 
 use std::fs::File;
 
+use async_trait::async_trait;
 use bytes::Bytes;
-use futures::FutureExt;
-use futures::future::BoxFuture;
 
 use crate::{Change, Error, MAX_NOTEBOOK_BYTES, Notebook, Result};
 
@@ -15,28 +14,25 @@ const MAX_ATTEMPTS: usize = 50;
 pub struct Stamp(pub String);
 
 /// Where a notebook's bytes are: on the host, or in a sandbox that the host cannot see into.
+#[async_trait]
 pub trait Store: Send + Sync {
     /// The path to show.
     fn path(&self) -> &str;
 
     /// The file's stamp, or nothing if there is no file.
-    fn stamp(&self) -> BoxFuture<'_, Result<Option<Stamp>>>;
+    async fn stamp(&self) -> Result<Option<Stamp>>;
 
     /// The whole file, which must be refused if it is over [`MAX_NOTEBOOK_BYTES`].
-    fn read(&self) -> BoxFuture<'_, Result<Vec<u8>>>;
+    async fn read(&self) -> Result<Vec<u8>>;
 
     /// Makes other takeback servers wait to change the file, for as long as the result is held.
-    fn lock(&self) -> BoxFuture<'_, Result<Option<File>>> {
-        async { Ok(None) }.boxed()
+    async fn lock(&self) -> Result<Option<File>> {
+        Ok(None)
     }
 
     /// Replaces the file in one step and gives its new stamp. If its stamp is no longer
     /// `expected`, leaves it alone and gives nothing.
-    fn replace(
-        &self,
-        chunks: Vec<Bytes>,
-        expected: Option<Stamp>,
-    ) -> BoxFuture<'_, Result<Option<Stamp>>>;
+    async fn replace(&self, chunks: Vec<Bytes>, expected: Option<Stamp>) -> Result<Option<Stamp>>;
 }
 
 /// A notebook that is saved after each change, and read again whenever someone else has saved it.

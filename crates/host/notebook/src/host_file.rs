@@ -12,9 +12,8 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
+use async_trait::async_trait;
 use bytes::Bytes;
-use futures::FutureExt;
-use futures::future::BoxFuture;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 
@@ -65,10 +64,8 @@ impl HostFile {
             if resolved.file_name().is_none() {
                 return Err(failed(Errno::ISDIR.into()));
             }
-            return Ok(Self {
-                shown: resolved.display().to_string().into(),
-                path: resolved.into(),
-            });
+            let shown = resolved.display().to_string().into();
+            return Ok(Self { shown, path: resolved.into() });
         }
         Err(failed(Errno::LOOP.into()))
     }
@@ -109,12 +106,8 @@ impl HostFile {
     }
 
     fn open_in(&self, folder: &OwnedFd, name: &OsStr, flags: OFlags) -> Result<Option<OwnedFd>> {
-        match rustix::fs::openat(
-            folder,
-            name,
-            flags | OFlags::NOFOLLOW | OFlags::CLOEXEC,
-            Mode::empty(),
-        ) {
+        let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        match rustix::fs::openat(folder, name, flags, Mode::empty()) {
             Ok(opened) => Ok(Some(opened)),
             Err(Errno::NOENT) => Ok(None),
             Err(cause) => Err(match rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW) {
@@ -201,54 +194,47 @@ impl HostFile {
         Some(())
     }
 
-    fn blocking<T: Send + 'static>(
+    async fn blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
-    ) -> BoxFuture<'_, Result<T>> {
+    ) -> Result<T> {
         let file = self.clone();
-        tokio::task::spawn_blocking(move || work(&file))
-            .map(|joined| joined.unwrap_or_else(|cause| Err(self.failed("use", cause))))
-            .boxed()
+        let joined = tokio::task::spawn_blocking(move || work(&file)).await;
+        joined.map_err(|cause| self.failed("use", cause))?
     }
 }
 
+#[async_trait]
 impl Store for HostFile {
     fn path(&self) -> &str {
         &self.shown
     }
 
-    fn stamp(&self) -> BoxFuture<'_, Result<Option<Stamp>>> {
-        async { Ok(self.file()?.map(|(_, metadata)| stamp(&metadata, &metadata))) }.boxed()
+    async fn stamp(&self) -> Result<Option<Stamp>> {
+        Ok(self.file()?.map(|(_, metadata)| stamp(&metadata, &metadata)))
     }
 
-    fn read(&self) -> BoxFuture<'_, Result<Vec<u8>>> {
-        self.blocking(Self::read_now)
+    async fn read(&self) -> Result<Vec<u8>> {
+        self.blocking(Self::read_now).await
     }
 
-    fn lock(&self) -> BoxFuture<'_, Result<Option<File>>> {
-        async {
-            let deadline = Instant::now() + LOCK_TIMEOUT;
-            while let Some((file, locked)) = self.file()?.filter(|_| Instant::now() < deadline) {
-                match file.try_lock() {
-                    // The last holder may have put a new file in this one's place.
-                    Ok(()) if self.file()?.is_some_and(|(_, now)| now.ino() == locked.ino()) => {
-                        return Ok(Some(file));
-                    }
-                    Err(TryLockError::Error(_)) => break,
-                    _ => tokio::time::sleep(Duration::from_millis(2)).await,
+    async fn lock(&self) -> Result<Option<File>> {
+        let deadline = Instant::now() + LOCK_TIMEOUT;
+        while let Some((file, locked)) = self.file()?.filter(|_| Instant::now() < deadline) {
+            match file.try_lock() {
+                // The last holder may have put a new file in this one's place.
+                Ok(()) if self.file()?.is_some_and(|(_, now)| now.ino() == locked.ino()) => {
+                    return Ok(Some(file));
                 }
+                Err(TryLockError::Error(_)) => break,
+                _ => tokio::time::sleep(Duration::from_millis(2)).await,
             }
-            Ok(None)
         }
-        .boxed()
+        Ok(None)
     }
 
-    fn replace(
-        &self,
-        chunks: Vec<Bytes>,
-        expected: Option<Stamp>,
-    ) -> BoxFuture<'_, Result<Option<Stamp>>> {
-        self.blocking(move |file| file.replace_now(&chunks, expected.as_ref()))
+    async fn replace(&self, chunks: Vec<Bytes>, expected: Option<Stamp>) -> Result<Option<Stamp>> {
+        self.blocking(move |file| file.replace_now(&chunks, expected.as_ref())).await
     }
 }
 

@@ -119,11 +119,8 @@ impl Notebook {
         match change {
             Change::Insert { index, cell } => {
                 if self.position(&cell.id).is_err() {
-                    let entry = Entry {
-                        cell: cell.clone(),
-                        stores_id: has_ids(&self.fields),
-                        stored: OnceLock::new(),
-                    };
+                    let stores_id = has_ids(&self.fields);
+                    let entry = Entry { cell: cell.clone(), stores_id, stored: OnceLock::new() };
                     self.cells.insert(self.cells.len().min(*index), Arc::new(entry));
                 }
             }
@@ -160,13 +157,10 @@ impl Notebook {
 
     /// Whether a clone still equals its original. Only the cells that they no longer share are compared.
     pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        let mut pairs = self.cells.iter().zip(&other.cells);
         Arc::ptr_eq(&self.fields, &other.fields)
             && self.cells.len() == other.cells.len()
-            && self
-                .cells
-                .iter()
-                .zip(&other.cells)
-                .all(|(ours, theirs)| Arc::ptr_eq(ours, theirs) || ours.cell == theirs.cell)
+            && pairs.all(|(ours, theirs)| Arc::ptr_eq(ours, theirs) || ours.cell == theirs.cell)
     }
 
     fn position(&self, id: &str) -> Result<usize> {

@@ -18,7 +18,7 @@ const MAX_DEPTH: usize = 100;
 pub struct Displays(HashMap<String, Vec<Place>>);
 
 /// The outputs of one run of one cell.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Recorder {
     id: String,
     execution_count: Option<u64>,
@@ -38,17 +38,7 @@ impl Recorder {
             places.retain(|place| place.id != id);
             !places.is_empty()
         });
-        Self {
-            id: id.into(),
-            execution_count: None,
-            outputs: Vec::new(),
-            size: 0,
-            left_out: 0,
-            clear_on_next_output: false,
-            displays,
-            updates_elsewhere: HashMap::new(),
-            changed: true,
-        }
+        Self { id: id.into(), displays, changed: true, ..Self::default() }
     }
 
     pub fn record(&mut self, event: Event) {
@@ -85,12 +75,8 @@ impl Recorder {
             if let Output::Rich(bundle, kind) = output
                 && let Some(display_id) = bundle.display_id()
             {
-                let place = Place {
-                    id: self.id.clone(),
-                    execution_count: self.execution_count,
-                    index,
-                    kind: *kind,
-                };
+                let (id, execution_count) = (self.id.clone(), self.execution_count);
+                let place = Place { id, execution_count, index, kind: *kind };
                 self.displays.0.entry(display_id.into()).or_default().push(place);
             }
         }
@@ -123,10 +109,8 @@ impl Recorder {
         });
         let notice = (self.left_out > 0).then(|| {
             let limits = format!("{MAX_OUTPUTS} outputs and {} MiB", MAX_CELL_BYTES >> 20);
-            stream(
-                "stderr",
-                format!("[{} outputs left out: a cell keeps {limits}]\n", self.left_out),
-            )
+            let text = format!("[{} outputs left out: a cell keeps {limits}]\n", self.left_out);
+            stream("stderr", text)
         });
         stored.chain(notice).collect()
     }

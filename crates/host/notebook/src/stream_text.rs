@@ -30,11 +30,11 @@ impl StreamText {
                     self.before.push('\n');
                     self.settle();
                 }
-                "\r" => self
-                    .before
-                    .drain(..)
-                    .rev()
-                    .for_each(|character| self.after.push_front(character)),
+                "\r" => {
+                    for character in self.before.drain(..).rev() {
+                        self.after.push_front(character);
+                    }
+                }
                 "\x08" => drop(self.before.pop()),
                 _ => {}
             }

@@ -8,16 +8,12 @@ use crate::view::Color;
 use crate::{HEIGHT, WIDTH};
 
 pub(crate) struct Canvas {
-    pixels: Vec<u8>,
+    pub pixels: Vec<[u8; 3]>,
 }
 
 impl Canvas {
     pub(crate) fn new() -> Self {
-        Self { pixels: vec![255; WIDTH * HEIGHT * 3] }
-    }
-
-    pub(crate) fn pixels_mut(&mut self) -> &mut [[u8; 3]] {
-        self.pixels.as_chunks_mut().0
+        Self { pixels: vec![[255; 3]; WIDTH * HEIGHT] }
     }
 
     pub(crate) fn draw(&mut self, marks: &[Mark]) {
@@ -38,7 +34,7 @@ impl Canvas {
         encoder.set_compression(png::Compression::Fast);
         encoder.set_filter(png::Filter::Sub);
         let mut writer = encoder.write_header()?;
-        writer.write_image_data(&self.pixels)?;
+        writer.write_image_data(self.pixels.as_flattened())?;
         writer.finish()?;
         Ok(bytes)
     }
@@ -78,7 +74,7 @@ impl Canvas {
 
     fn blend(&mut self, x: usize, y: usize, color: Color, cover: f32) {
         if x < WIDTH && y < HEIGHT && cover > 0.0 {
-            for (old, new) in self.pixels_mut()[y * WIDTH + x].iter_mut().zip(color.0) {
+            for (old, new) in self.pixels[y * WIDTH + x].iter_mut().zip(color.0) {
                 *old = (f32::from(*old) + (f32::from(new) - f32::from(*old)) * cover + 0.5) as u8;
             }
         }

@@ -56,7 +56,7 @@ pub fn render_png(
     let annotations = Annotations::new(scene, view, &camera, styles);
     let mut canvas = Canvas::new();
     canvas.draw(&annotations.behind);
-    raster::paint(&projection, canvas.pixels_mut(), stop)?;
+    raster::paint(&projection, &mut canvas.pixels, stop)?;
     canvas.draw(&annotations.in_front);
     Ok(canvas.encode()?)
 }

@@ -52,9 +52,8 @@ impl Projection {
         let plane = view.clip.map(|clip| Plane::new(scene, &clip)).transpose()?;
         let mut projection = Self::default();
         for (index, mesh) in scene.parts.iter().enumerate() {
-            projection
-                .colors
-                .push(styles.get(index).map_or(Color::nth(index), |style| style.color));
+            let color = styles.get(index).map_or(Color::nth(index), |style| style.color);
+            projection.colors.push(color);
             let part = Part { mesh, index: index as u32, camera, plane: plane.as_ref() };
             let toward = view.basis()[2];
             let facing: Vec<f32> = mesh.normals.iter().map(|normal| normal.dot(toward)).collect();
@@ -137,12 +136,10 @@ impl Part<'_> {
     fn add_section(&self, projection: &mut Projection) {
         let Some(plane) = self.plane else { return };
         let outline = plane.outline(self.mesh);
-        let lines = outline.loops.iter().chain(&outline.open);
-        projection.lines.extend(lines.map(|&ends| Line {
-            ends: self.project(ends),
-            faint: false,
-            part: self.index,
-        }));
+        for &ends in outline.loops.iter().chain(&outline.open) {
+            let ends = self.project(ends);
+            projection.lines.push(Line { ends, faint: false, part: self.index });
+        }
         let normal = self.camera.direction(plane.outward);
         if outline.loops.is_empty() || normal.z.abs() < EDGE_ON {
             return;

@@ -34,12 +34,8 @@ impl Plane {
         let remains = if clip.keep_positive { at < max } else { at > min };
         if !remains {
             let round = |value: f64| (value * 1e4).round() / 1e4 + 0.0;
-            return Err(RenderError::CutMisses {
-                axis: clip.axis,
-                at,
-                min: round(min),
-                max: round(max),
-            });
+            let (min, max) = (round(min), round(max));
+            return Err(RenderError::CutMisses { axis: clip.axis, at, min, max });
         }
         let outward = clip.outward();
         let extent = ((scene.max - scene.min).max_element() as f32).max(SMALLEST_EXTENT);

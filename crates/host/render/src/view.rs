@@ -127,14 +127,6 @@ impl fmt::Display for Axis {
 
 impl fmt::Display for Direction {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Iso => "iso",
-            Self::Top => "top",
-            Self::Bottom => "bottom",
-            Self::Front => "front",
-            Self::Rear => "rear",
-            Self::Left => "left",
-            Self::Right => "right",
-        })
+        formatter.write_str(&format!("{self:?}").to_lowercase())
     }
 }

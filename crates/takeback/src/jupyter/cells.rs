@@ -78,16 +78,12 @@ pub(crate) async fn run_magic(
 /// The failure without its traceback, and the state that the session is now in.
 pub(crate) fn what_went_wrong(outcome: &Outcome) -> Option<String> {
     let failure = outcome.failure.as_ref()?;
-    let summary = failure
-        .summary
-        .clone()
-        .unwrap_or_else(|| format!("{}: {}", failure.error.name, failure.error.message));
-    Some(
-        outcome
-            .restored
-            .as_ref()
-            .map_or_else(|| summary.clone(), |restored| format!("{summary}\n{restored}")),
-    )
+    let raised = || format!("{}: {}", failure.error.name, failure.error.message);
+    let summary = failure.summary.clone().unwrap_or_else(raised);
+    Some(match &outcome.restored {
+        Some(restored) => format!("{summary}\n{restored}"),
+        None => summary,
+    })
 }
 
 fn event_of(output: Output) -> Event {

@@ -47,12 +47,11 @@ pub(super) fn install(arguments: &Arguments, given: &ArgMatches) -> anyhow::Resu
         "interrupt_mode": "message",
         "metadata": {"debugger": false, IMPLEMENTATION: {"version": env!("CARGO_PKG_VERSION")}},
     });
-    let data = arguments
-        .prefix
-        .as_ref()
-        .map(|prefix| prefix.join("share/jupyter"))
-        .or_else(user_data_folder);
-    let folder = data.context("there is no home folder; use --prefix")?.join("kernels").join(&name);
+    let data = match &arguments.prefix {
+        Some(prefix) => prefix.join("share/jupyter"),
+        None => user_data_folder().context("there is no home folder; use --prefix")?,
+    };
+    let folder = data.join("kernels").join(&name);
     std::fs::create_dir_all(&folder)
         .and_then(|()| std::fs::write(folder.join("kernel.json"), format!("{spec:#}\n")))
         .with_context(|| format!("cannot write the kernel spec in {}", folder.display()))?;
@@ -99,12 +98,9 @@ fn session_flags(given: &ArgMatches) -> anyhow::Result<Vec<String>> {
 fn user_data_folder() -> Option<PathBuf> {
     let named =
         |variable| std::env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let in_home = |folder: &str| Some(std::env::home_dir()?.join(folder));
     named("JUPYTER_DATA_DIR").or_else(|| match cfg!(target_os = "macos") {
-        true => Some(std::env::home_dir()?.join("Library/Jupyter")),
-        false => Some(
-            named("XDG_DATA_HOME")
-                .or_else(|| Some(std::env::home_dir()?.join(".local/share")))?
-                .join("jupyter"),
-        ),
+        true => in_home("Library/Jupyter"),
+        false => Some(named("XDG_DATA_HOME").or_else(|| in_home(".local/share"))?.join("jupyter")),
     })
 }

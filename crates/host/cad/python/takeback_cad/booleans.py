@@ -3,7 +3,8 @@
 import functools
 import math
 import sys
-from collections.abc import Iterable, Iterator
+import traceback
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
@@ -79,18 +80,12 @@ def _count(shape: Shape, kind: Any) -> int:
 def _line_of_request(start: FrameType) -> int | None:
     """The cell's line that asked for this boolean; None if it is a library's own business."""
     in_builder = False
-    for frame in _stack(start):
+    for frame, line in traceback.walk_stack(start):
         module = frame.f_globals.get("__name__", "")
         if module == "__main__":
-            return frame.f_lineno
+            return line
         in_builder |= frame.f_code.co_name == "_add_to_context"
         passing = in_builder or frame.f_code.co_name in _OPERATORS
         if not (passing and module.startswith("build123d")):
             break
     return None
-
-
-def _stack(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back

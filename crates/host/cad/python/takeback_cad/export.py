@@ -92,13 +92,10 @@ def _3mf(shape: Shape) -> bytes:
         vertices, triangles = _mesh(leaf.shape, leaf.label)
         mesh = mesher.model.AddMeshObject()
         mesh.SetName(leaf.label)
+        indices = triangles.astype("<u4")
         mesh.SetGeometry(
             list((Lib3MF.Position * len(vertices)).from_buffer_copy(vertices.tobytes())),
-            list(
-                (Lib3MF.Triangle * len(triangles)).from_buffer_copy(
-                    triangles.astype("<u4").tobytes()
-                )
-            ),
+            list((Lib3MF.Triangle * len(indices)).from_buffer_copy(indices.tobytes())),
         )
         if leaf.color is not None:
             materials = mesher.model.AddBaseMaterialGroup()

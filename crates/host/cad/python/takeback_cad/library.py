@@ -27,8 +27,7 @@ def describe(sources: dict[str, str]) -> list[Json]:
         try:
             entries.append({**entry, **_read_info(name, check.decode(f"Part '{name}'", source))})
         except CadError as error:
-            blank: Json = {"description": "", "tags": [], "parameters": {}}
-            entries.append({**entry, **blank, "error": str(error)})
+            entries.append({**entry, "error": str(error)})
     return entries
 
 

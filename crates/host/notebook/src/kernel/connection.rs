@@ -27,13 +27,9 @@ impl Connection {
         let bytes = std::fs::read(path).map_err(|error| failed(error.to_string()))?;
         let connection: Self =
             serde_json::from_slice(&bytes).map_err(|error| failed(error.to_string()))?;
-        if !connection.key.is_empty()
-            && !matches!(connection.signature_scheme.as_str(), "" | "hmac-sha256")
-        {
-            return Err(failed(format!(
-                "it asks for {}, and only hmac-sha256 is known",
-                connection.signature_scheme
-            )));
+        let scheme = connection.signature_scheme.as_str();
+        if !connection.key.is_empty() && !matches!(scheme, "" | "hmac-sha256") {
+            return Err(failed(format!("it asks for {scheme}, and only hmac-sha256 is known")));
         }
         Ok(connection)
     }

@@ -8,6 +8,6 @@ mod shared;
 mod socket;
 
 pub use address::Address;
-pub use remote_kernel::{Ending, Execution, KernelInfo, Ran, RemoteKernel};
+pub use remote_kernel::{Ending, KernelInfo, Ran, RemoteKernel};
 pub use room::Room;
 pub use server::Server;

@@ -39,13 +39,6 @@ pub struct KernelInfo {
     pub is_replaced: bool,
 }
 
-pub struct Execution<'a> {
-    pub code: &'a str,
-    /// The request's metadata, which kernels ignore where they do not know it.
-    pub metadata: Value,
-    pub timeout: Duration,
-}
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Ran {
     pub ending: Ending,
@@ -97,14 +90,12 @@ impl RemoteKernel {
         };
         let reply = reply?;
         let (info, kernel_session) = (&reply["content"], &reply["header"]["session"]);
+        let last = self.kernel_session.replace(kernel_session.clone());
         Ok(KernelInfo {
             name,
             implementation: info["implementation"].as_str().unwrap_or_default().into(),
             language_info: info["language_info"].clone(),
-            is_replaced: self
-                .kernel_session
-                .replace(kernel_session.clone())
-                .is_some_and(|last| last != *kernel_session),
+            is_replaced: last.is_some_and(|last| last != *kernel_session),
         })
     }
 
@@ -125,9 +116,12 @@ impl RemoteKernel {
     }
 
     /// Runs code on the kernel that is [`Self::ready`]. It is sent once, whatever happens.
+    /// Kernels ignore the `metadata` that they do not know.
     pub async fn execute(
         &mut self,
-        execution: Execution<'_>,
+        code: &str,
+        metadata: Value,
+        limit: Duration,
         cancelled: impl Future<Output = ()>,
         mut emit: impl FnMut(Event),
     ) -> Result<Ran> {
@@ -135,11 +129,12 @@ impl RemoteKernel {
         let channels = self.channels(&id).await?;
         let mut inbox = channels.listen();
         let content = json!({
-            "code": execution.code, "silent": false, "store_history": true,
+            "code": code, "silent": false, "store_history": true,
             "user_expressions": {}, "allow_stdin": false, "stop_on_error": false,
         });
-        let mut watch = Watch::new(channels.send("execute_request", content, execution.metadata));
-        let mut deadline = Instant::now() + execution.timeout;
+        let request = channels.send("execute_request", content, metadata);
+        let mut watch = Watch { request, ..Watch::default() };
+        let mut deadline = Instant::now() + limit;
         let mut cancelled = pin!(cancelled.fuse());
         let (mut interrupted, mut reconnected) = (false, false);
         let ending = loop {
@@ -174,11 +169,8 @@ impl RemoteKernel {
     }
 
     fn kernel_id(&self) -> Result<String> {
-        let channels = self
-            .channels
-            .as_ref()
-            .ok_or_else(|| Error::Dropped("no kernel is connected".into()))?;
-        Ok(channels.kernel_id.clone())
+        let id = self.channels.as_ref().map(|channels| channels.kernel_id.clone());
+        id.ok_or_else(|| Error::Dropped("no kernel is connected".into()))
     }
 
     async fn ask_kernel(&mut self, id: &str, message_type: &str, content: Value) -> Result<Value> {
@@ -236,10 +228,8 @@ impl RemoteKernel {
 
     async fn command(&self, id: &str, command: &str) -> Result<()> {
         let route = format!("api/kernels/{id}/{command}");
-        self.server
-            .call(&format!("{command} the kernel"), Method::POST, &route, Some(json!({})))
-            .await
-            .map(drop)
+        let action = format!("{command} the kernel");
+        self.server.call(&action, Method::POST, &route, Some(json!({}))).await.map(drop)
     }
 
     /// Asked for each cell, because the person may have changed kernels.
@@ -302,13 +292,8 @@ impl Channels {
                 Ok(())
             }
         });
-        Ok(Self {
-            kernel_id: kernel_id.into(),
-            session,
-            socket,
-            listener,
-            first_inbox: Mutex::new(Some(inbox)),
-        })
+        let first_inbox = Mutex::new(Some(inbox));
+        Ok(Self { kernel_id: kernel_id.into(), session, socket, listener, first_inbox })
     }
 
     /// The messages from now on. While nobody listens, they are dropped.
@@ -330,6 +315,7 @@ impl Channels {
 }
 
 /// Follows one execution through everything that the kernel says.
+#[derive(Default)]
 struct Watch {
     request: String,
     /// A request sent after a reconnection. Its answer shows that the execution has ended.
@@ -340,10 +326,6 @@ struct Watch {
 }
 
 impl Watch {
-    fn new(request: String) -> Self {
-        Self { request, marker: None, reply: None, is_idle: false, has_raised: false }
-    }
-
     fn see(&mut self, mut message: Value, emit: &mut impl FnMut(Event)) -> Option<Ending> {
         if is_death(&message) {
             return Some(Ending::KernelDied);
@@ -361,25 +343,19 @@ impl Watch {
         match message_type {
             "status" => self.is_idle = content["execution_state"] == "idle",
             "execute_reply" => {
-                self.reply = Some(if content["status"] == "ok" {
-                    Ending::Succeeded
-                } else {
-                    Ending::Raised
-                });
+                let is_ok = content["status"] == "ok";
+                self.reply = Some(if is_ok { Ending::Succeeded } else { Ending::Raised });
                 if content["status"] == "aborted" {
                     emit(Event::failure(
                         "Aborted",
                         "the kernel skipped this cell after another cell failed",
                     ));
                 }
-                let pages = content["payload"]
-                    .as_array()
-                    .into_iter()
-                    .flatten()
-                    .filter(|item| item["source"] == "page");
-                pages
-                    .filter_map(|page| Event::from_message("display_data", page.clone()))
-                    .for_each(&mut *emit);
+                for item in content["payload"].as_array().into_iter().flatten() {
+                    if item["source"] == "page" {
+                        Event::from_message("display_data", item.clone()).map(&mut *emit);
+                    }
+                }
             }
             _ => {
                 self.has_raised |= message_type == "error";

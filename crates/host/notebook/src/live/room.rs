@@ -148,14 +148,11 @@ impl Link {
             Err(Closed { code: Some(4404), .. }) => Err(missing()),
             Err(Closed { code: Some(code @ (4400 | 4500 | 1003)), reason }) => {
                 let details = serde_json::from_str::<Value>(&reason).unwrap_or_default();
+                let damaged =
+                    |reason: &str| Error::Damaged { path: path.into(), reason: reason.into() };
                 Err(match (code, details["errorReason"].as_str()) {
-                    (4400, _) => Error::Damaged {
-                        path: path.into(),
-                        reason: "the Jupyter server finds it invalid".into(),
-                    },
-                    (_, Some(reason)) => {
-                        Error::Damaged { path: path.into(), reason: reason.into() }
-                    }
+                    (4400, _) => damaged("the Jupyter server finds it invalid"),
+                    (_, Some(reason)) => damaged(reason),
                     _ => Error::Refused { action, reason },
                 })
             }

@@ -146,18 +146,10 @@ impl Shared {
                     }
                     show_outputs(transaction, &shown, outputs);
                     // JupyterLab takes a count to mean that the cell has finished.
-                    set(
-                        transaction,
-                        &cell,
-                        "execution_count",
-                        &json!(execution_count.filter(|_| !running)),
-                    );
-                    set(
-                        transaction,
-                        &cell,
-                        "execution_state",
-                        &json!(if *running { "running" } else { "idle" }),
-                    );
+                    let count = execution_count.filter(|_| !running);
+                    set(transaction, &cell, "execution_count", &json!(count));
+                    let state = if *running { "running" } else { "idle" };
+                    set(transaction, &cell, "execution_state", &json!(state));
                 }
             }
             Change::Display { id, execution_count, index, output } => {

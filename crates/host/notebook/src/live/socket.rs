@@ -83,13 +83,8 @@ impl Socket {
     }
 
     pub(super) async fn closed(&self) -> Closed {
-        let closed = self
-            .closed
-            .clone()
-            .wait_for(Option::is_some)
-            .await
-            .ok()
-            .and_then(|closed| closed.clone());
+        let mut reports = self.closed.clone();
+        let closed = reports.wait_for(Option::is_some).await.ok().and_then(|closed| closed.clone());
         closed.unwrap_or_else(|| Closed { code: None, reason: "its reader stopped".into() })
     }
 }

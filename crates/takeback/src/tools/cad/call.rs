@@ -11,13 +11,9 @@ use crate::tools::{Call, Reply};
 pub(super) struct CadCall {
     pub call: Call,
     pub model: Model,
-    pub shared: Arc<Shared>,
-}
-
-/// What the CAD tools share, across all sessions.
-pub(super) struct Shared {
     pub library: Option<PathBuf>,
-    pub scenes: SceneCache,
+    /// Shared by all sessions.
+    pub scenes: Arc<SceneCache>,
 }
 
 pub(super) fn json_reply<T: serde::Serialize>(answer: Answer<T>) -> Reply {

@@ -2,7 +2,8 @@
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use takeback_cad::{Executed, MAX_SOURCE_BYTES};
+use takeback_cad::MAX_SOURCE_BYTES;
+use takeback_session::Outcome;
 
 use super::call::{CadCall, json_reply};
 use super::location::Location;
@@ -35,7 +36,7 @@ pub(super) async fn validate_code(cad: CadCall, Code { code }: Code) -> anyhow::
     cad.model.validate_code(&code).await.map(json_reply)
 }
 
-fn reply(Executed { text, has_failed, images, notes }: Executed) -> Reply {
-    let reply = if has_failed { Reply::error(text) } else { Reply::text(text) };
+fn reply(Outcome { text, failure, images, notes, .. }: Outcome) -> Reply {
+    let reply = if failure.is_some() { Reply::error(text) } else { Reply::text(text) };
     reply.with_images(images).with_notes(&notes)
 }

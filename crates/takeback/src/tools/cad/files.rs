@@ -10,7 +10,7 @@ use takeback_cad::Answer;
 
 use super::call::{CadCall, json_reply};
 use super::choice::{choose, choose_word};
-use super::location::{Location, with_extension};
+use super::location::Location;
 use crate::tools::Reply;
 
 const MAX_IMPORT_BYTES: u64 = 200 << 20;
@@ -60,10 +60,8 @@ pub(super) async fn export(
         let format = choose_word("format", format, ["step", "stl", "3mf"])?;
         if !formats.contains(&format) {
             let extensions: &[&str] = if format == "step" { &["step", "stp"] } else { &[format] };
-            let target = Location::of(&cad.call, &with_extension(&filename, extensions)?).await?;
-            target.check_target(&cad.call)?;
+            targets.push(Location::target(&cad.call, &filename, extensions).await?);
             formats.push(format);
-            targets.push(target);
         }
     }
     ensure!(!formats.is_empty(), "No format specified. Use: step, stl, 3mf");
@@ -112,10 +110,8 @@ pub(super) async fn script(cad: CadCall, Script { save_to }: Script) -> anyhow::
         return Ok(Reply::json(&program));
     }
     let mut notes = Vec::new();
-    let path = Location::of(&cad.call, &save_to)
-        .await?
-        .write(&cad.call, program.script.as_bytes(), &mut notes)
-        .await?;
+    let target = Location::of(&cad.call, &save_to).await?;
+    let path = target.write(&cad.call, program.script.as_bytes(), &mut notes).await?;
     Ok(Reply::json(&json!({"script_path": path, "blocks": program.blocks})).with_notes(&notes))
 }
 

@@ -46,7 +46,7 @@ pub(super) async fn load_part(cad: CadCall, Load { name, params }: Load) -> anyh
 }
 
 fn library(cad: &CadCall) -> Option<Library> {
-    let folder = cad.shared.library.clone()?;
+    let folder = cad.library.clone()?;
     let files = cad.call.host.files.only_within(&folder);
     Some(Library { folder, open: Box::new(move |path| files.open(&path.to_string_lossy()).ok()) })
 }

@@ -1,7 +1,7 @@
 //! A path given to a CAD tool: in the workspace if it is relative or under `/app`, else on the host.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::{Component, Path, PathBuf};
+use std::path::Path;
 
 use anyhow::ensure;
 use serde::Deserialize;
@@ -33,12 +33,26 @@ impl Location {
         Ok(Self::classify(path, call.session.host_workspace().await?.as_deref()))
     }
 
-    /// Refuses a host path now, rather than after long work.
-    pub(super) fn check_target(&self, call: &Call) -> anyhow::Result<()> {
-        if let Self::Host(path) = self {
+    /// A file to write. The first of `extensions` is added, unless the path ends in one of them.
+    /// A host path is refused now, rather than after long work.
+    pub(super) async fn target(
+        call: &Call,
+        path: &str,
+        extensions: &[&str],
+    ) -> anyhow::Result<Self> {
+        let usual = extensions[0];
+        ensure!(
+            !path.trim().is_empty() && !path.ends_with('/'),
+            "'{path}' is not a file name. Give one, such as part.{usual}."
+        );
+        let lowercase = path.to_ascii_lowercase();
+        let has = extensions.iter().any(|extension| lowercase.ends_with(&format!(".{extension}")));
+        let path = if has { path.to_owned() } else { format!("{path}.{usual}") };
+        let target = Self::of(call, &path).await?;
+        if let Self::Host(path) = &target {
             call.host.files.check_target(path)?;
         }
-        Ok(())
+        Ok(target)
     }
 
     /// Replaces the file whole or not at all, and returns a path that the person can open. If it
@@ -105,15 +119,11 @@ impl Location {
 
     /// Replies name the workspace by its host path, so that path is understood too.
     fn classify(path: &str, host_workspace: Option<&Path>) -> Self {
-        let given = PathBuf::from(path);
-        let roots = host_workspace.into_iter().chain([Path::new(GUEST_WORKSPACE)]);
-        let inside = roots.into_iter().find_map(|root| given.strip_prefix(root).ok());
-        match inside {
+        let given = Path::new(path);
+        let mut roots = host_workspace.into_iter().chain([Path::new(GUEST_WORKSPACE)]);
+        match roots.find_map(|root| given.strip_prefix(root).ok()) {
             Some(rest) => Self::Workspace(rest.display().to_string()),
-            None if given.is_absolute() => Self::Host(path.to_owned()),
-            None if given.components().next() == Some(Component::Normal("~".as_ref())) => {
-                Self::Host(path.to_owned())
-            }
+            None if given.is_absolute() || given.starts_with("~") => Self::Host(path.to_owned()),
             None => Self::Workspace(path.to_owned()),
         }
     }
@@ -136,19 +146,6 @@ pub(super) fn check_paths(call: &Call, paths: &Paths) -> anyhow::Result<()> {
         }
     }
     Ok(())
-}
-
-/// Adds the first of `extensions`, unless the path ends in one of them.
-pub(super) fn with_extension(path: &str, extensions: &[&str]) -> anyhow::Result<String> {
-    ensure!(
-        !path.trim().is_empty() && !path.ends_with('/'),
-        "'{path}' is not a file name. Give one, such as part.{}.",
-        extensions[0]
-    );
-    let has = extensions
-        .iter()
-        .any(|extension| path.to_ascii_lowercase().ends_with(&format!(".{extension}")));
-    Ok(if has { path.to_owned() } else { format!("{path}.{}", extensions[0]) })
 }
 
 fn check_size(path: &str, bytes: u64, max_bytes: u64) -> anyhow::Result<()> {

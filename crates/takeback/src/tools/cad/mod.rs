@@ -21,7 +21,7 @@ use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use takeback_cad::{Model, SceneCache, hints, setup};
 
-use self::call::{CadCall, Shared};
+use self::call::CadCall;
 use super::Effect::{self, Adds, Changes, Reads, RunsCode};
 use super::{Document, Reply, Seconds, Tool, Toolbox};
 
@@ -106,9 +106,8 @@ pub(crate) fn add_to(toolbox: &mut Toolbox, options: &CadOptions) -> anyhow::Res
 }
 
 struct Cad {
-    shared: Arc<Shared>,
-    timeout: Seconds,
-    allow_all_imports: bool,
+    options: CadOptions,
+    scenes: Arc<SceneCache>,
 }
 
 impl Cad {
@@ -125,11 +124,7 @@ impl Cad {
             .or_else(|| std::env::var_os("BUILD123D_PART_LIBRARY").map(PathBuf::from))
             .filter(|folder| !folder.as_os_str().is_empty());
         let library = library.map(open).transpose()?;
-        Ok(Self {
-            shared: Arc::new(Shared { library, scenes: SceneCache::default() }),
-            timeout: options.exec_timeout,
-            allow_all_imports: options.allow_all_imports,
-        })
+        Ok(Self { options: CadOptions { library, ..options.clone() }, scenes: Arc::default() })
     }
 
     fn tool<Arguments, Handling>(
@@ -143,11 +138,13 @@ impl Cad {
         Arguments: DeserializeOwned + JsonSchema + 'static,
         Handling: Future<Output = anyhow::Result<Reply>> + Send + 'static,
     {
-        let (shared, allow_all_imports) = (self.shared.clone(), self.allow_all_imports);
-        Tool::timed(name, effect, description, self.timeout, move |call, timeout, arguments| {
+        let CadOptions { library, exec_timeout, allow_all_imports } = self.options.clone();
+        let scenes = self.scenes.clone();
+        Tool::timed(name, effect, description, exec_timeout, move |call, timeout, arguments| {
             let model =
                 Model { session: call.session.clone(), timeout: timeout.0, allow_all_imports };
-            handler(CadCall { call, model, shared: shared.clone() }, arguments)
+            let cad = CadCall { call, model, library: library.clone(), scenes: scenes.clone() };
+            handler(cad, arguments)
         })
         .with_check(location::check_paths)
     }

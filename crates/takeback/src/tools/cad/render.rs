@@ -9,7 +9,7 @@ use takeback_wire::Image;
 
 use super::call::CadCall;
 use super::choice::{choose, choose_word};
-use super::location::{Location, with_extension};
+use super::location::Location;
 use crate::tools::Reply;
 
 #[derive(Deserialize, JsonSchema)]
@@ -46,7 +46,7 @@ pub(super) async fn render_view(cad: CadCall, arguments: Arguments) -> anyhow::R
     let targets = arguments.targets(&cad, formats).await?;
 
     let Answer { value: Drawing { pictures, caption }, mut notes } =
-        cad.model.render(&cad.shared.scenes, &arguments.objects, quality, view, formats).await?;
+        cad.model.render(&cad.scenes, &arguments.objects, quality, view, formats).await?;
     let mut lines = vec![caption];
     for (target, picture) in targets.iter().zip(&pictures) {
         lines.push(format!("Saved to {}", target.write(&cad.call, picture, &mut notes).await?));
@@ -74,13 +74,9 @@ impl Arguments {
         ];
         let keep_positive =
             choose("clip_keep", &self.clip_keep, &[("positive", true), ("negative", false)])?;
-        let axis = (!self.clip_plane.is_empty()).then(|| {
-            choose(
-                "clip_plane",
-                &self.clip_plane,
-                &[("x", Axis::X), ("y", Axis::Y), ("z", Axis::Z)],
-            )
-        });
+        let axes = [("x", Axis::X), ("y", Axis::Y), ("z", Axis::Z)];
+        let axis =
+            (!self.clip_plane.is_empty()).then(|| choose("clip_plane", &self.clip_plane, &axes));
         Ok(View {
             direction: choose("direction", &self.direction, &directions)?,
             azimuth: (self.azimuth % 360.0) as f32,
@@ -90,23 +86,17 @@ impl Arguments {
     }
 
     async fn targets(&self, cad: &CadCall, formats: &[Format]) -> anyhow::Result<Vec<Location>> {
-        let is_ours = |extension: &str| {
-            ["png", "svg"].iter().any(|ours| ours.eq_ignore_ascii_case(extension))
-        };
         let mut targets = Vec::new();
         for format in formats.iter().filter(|_| !self.save_to.is_empty()) {
+            let other = match format {
+                Format::Png => Format::Svg,
+                Format::Svg => Format::Png,
+            };
             let base = match self.save_to.rsplit_once('.') {
-                Some((base, old))
-                    if is_ours(old) && !old.eq_ignore_ascii_case(format.extension()) =>
-                {
-                    base
-                }
+                Some((base, old)) if old.eq_ignore_ascii_case(other.extension()) => base,
                 _ => &self.save_to,
             };
-            let target =
-                Location::of(&cad.call, &with_extension(base, &[format.extension()])?).await?;
-            target.check_target(&cad.call)?;
-            targets.push(target);
+            targets.push(Location::target(&cad.call, base, &[format.extension()]).await?);
         }
         Ok(targets)
     }

@@ -7,22 +7,19 @@ use crate::tools::Reply;
 
 pub(super) const OUTPUT_CHARACTERS: usize = 1500;
 
-pub(super) enum Answer {
-    Json(Value),
-    Blocks(Reply),
-}
+pub(super) struct Answer(Value);
 
 impl Answer {
     pub(super) fn success(fields: Value) -> Self {
-        Self::Json(json!({"status": "success"})).with(fields)
+        Self(json!({"status": "success"})).with(fields)
     }
 
     pub(super) fn error(message: &str) -> Self {
-        Self::Json(json!({"status": "error", "message": message}))
+        Self(json!({"status": "error", "message": message}))
     }
 
     pub(super) fn with(mut self, fields: Value) -> Self {
-        if let (Self::Json(Value::Object(own)), Value::Object(fields)) = (&mut self, fields) {
+        if let (Value::Object(own), Value::Object(fields)) = (&mut self.0, fields) {
             own.extend(fields);
         }
         self
@@ -34,12 +31,8 @@ impl Answer {
 }
 
 impl From<Answer> for Reply {
-    fn from(answer: Answer) -> Self {
-        match answer {
-            Answer::Json(value) if value["status"] == "error" => Self::error(value.to_string()),
-            Answer::Json(value) => Self::json(&value),
-            Answer::Blocks(reply) => reply,
-        }
+    fn from(Answer(value): Answer) -> Self {
+        if value["status"] == "error" { Self::error(value.to_string()) } else { Self::json(&value) }
     }
 }
 

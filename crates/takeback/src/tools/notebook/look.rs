@@ -75,7 +75,7 @@ pub(super) async fn get_cell_text_output(
 pub(super) async fn get_image_output(
     mut call: NotebookCall,
     Index { index }: Index,
-) -> anyhow::Result<Answer> {
+) -> anyhow::Result<Reply> {
     let max_characters = call.host().max_output;
     let cell = call.document().await?.cell(index).await?;
     let all = cell.images();
@@ -101,7 +101,7 @@ pub(super) async fn get_image_output(
     if all.len() > MAX_IMAGES {
         notes.push(format!("These are the first {MAX_IMAGES} of {} images.", all.len()));
     }
-    Ok(Answer::Blocks(Reply::images(images).with_notes(&notes)))
+    Ok(Reply::images(images).with_notes(&notes))
 }
 
 /// The `notebook_info`, and what the agent should know about the kernel.

@@ -18,7 +18,7 @@ use self::open::NotebookCall;
 pub(crate) use self::sandbox_tools::beside_live_notebook;
 use super::Effect::{self, Adds, Changes, Reads, RunsCode};
 pub(crate) use super::notebook_flags::Flags;
-use super::{Call, Tool, Toolbox};
+use super::{Call, Reply, Tool, Toolbox};
 
 pub(crate) fn add_to(toolbox: &mut Toolbox, flags: &Flags) -> anyhow::Result<()> {
     location::server_address(flags)?;
@@ -96,7 +96,7 @@ pub(crate) fn add_to(toolbox: &mut Toolbox, flags: &Flags) -> anyhow::Result<()>
 }
 
 /// The handler runs in a task of its own, so a cancelled call still leaves the notebook in order.
-fn tool<Arguments, Handling>(
+fn tool<Arguments, Handling, Output>(
     name: &'static str,
     effect: Effect,
     description: &'static str,
@@ -104,7 +104,8 @@ fn tool<Arguments, Handling>(
 ) -> Tool
 where
     Arguments: DeserializeOwned + JsonSchema + Send + 'static,
-    Handling: Future<Output = anyhow::Result<Answer>> + Send + 'static,
+    Handling: Future<Output = anyhow::Result<Output>> + Send + 'static,
+    Output: Into<Reply> + Send + 'static,
 {
     let handle = move |call: Call, arguments| async move {
         let call = NotebookCall::of(call).await;

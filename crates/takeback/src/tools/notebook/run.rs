@@ -3,7 +3,7 @@
 use std::sync::{Mutex, PoisonError};
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use takeback_notebook::{Cell, CellType, Change, Error, Event, Intent, Outline, Recorder};
 
@@ -19,7 +19,7 @@ use crate::tools::core::execute::OnError;
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct Insert {
     #[serde(default)]
-    cell_type: Kind,
+    cell_type: CellType,
     /// The new cell's index, from 0. -1 appends.
     #[serde(default = "end")]
     position: i64,
@@ -66,26 +66,12 @@ pub(super) struct RunAll {
     on_error: OnError,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-enum Kind {
-    #[default]
-    Code,
-    Markdown,
-    Raw,
-}
-
 pub(super) async fn insert_and_execute_cell(
     mut call: NotebookCall,
     arguments: Insert,
 ) -> anyhow::Result<Answer> {
     let Insert { cell_type, position, content, slideshow_type, timeout, on_error } = arguments;
     check_size(&content)?;
-    let cell_type = match cell_type {
-        Kind::Code => CellType::Code,
-        Kind::Markdown => CellType::Markdown,
-        Kind::Raw => CellType::Raw,
-    };
     let mut cell = Cell::new(cell_type, &content);
     cell.set_slide_type(slide_type(slideshow_type.as_deref())?);
     let mut work = Work::new(&mut call, timeout, on_error).await?;
@@ -153,10 +139,8 @@ pub(super) async fn run_all_cells(
         let step = CellKeys { before: keys[index].clone(), after: keys[index + 1].clone() };
         let (ran, error) = work.run(&cell.id, &cell.source, step).await;
         // Together the outputs keep to the limit of one reply, but an error is always shown.
-        let mut report = output_of(
-            &ran,
-            if error.is_some() { OUTPUT_CHARACTERS } else { room.min(OUTPUT_CHARACTERS) },
-        );
+        let length = if error.is_some() { OUTPUT_CHARACTERS } else { room.min(OUTPUT_CHARACTERS) };
+        let mut report = output_of(&ran, length);
         room = room.saturating_sub(report["output_text"].as_str().map_or(0, str::len));
         report["index"] = json!(index);
         report["status"] = json!(if error.is_some() { "error" } else { "success" });
@@ -222,10 +206,8 @@ impl<'a> Work<'a> {
         let language_info =
             self.open.runner.prepare(&self.context, &metadata, &mut self.notes).await?;
         if language_info.is_object() && language_info != metadata["language_info"] {
-            self.open
-                .document
-                .apply(&[Change::Metadata { key: "language_info".into(), value: language_info }])
-                .await?;
+            let change = Change::Metadata { key: "language_info".into(), value: language_info };
+            self.open.document.apply(&[change]).await?;
         }
         Ok(())
     }

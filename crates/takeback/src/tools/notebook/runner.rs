@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context as _, ensure};
 use serde_json::{Value, json};
 use takeback_notebook::Event;
-use takeback_notebook::live::{Ending, Execution, KernelInfo, RemoteKernel};
+use takeback_notebook::live::{Ending, KernelInfo, RemoteKernel};
 use takeback_policy::Outcome;
 use takeback_wire::{Cell, OnError};
 use tokio_util::sync::CancellationToken;
@@ -69,11 +69,8 @@ impl Runner {
     ) -> anyhow::Result<Value> {
         let Self::Remote(remote) = self else {
             let named = [&metadata["kernelspec"]["language"], &metadata["language_info"]["name"]];
-            let language = named
-                .into_iter()
-                .filter_map(Value::as_str)
-                .find(|name| !name.is_empty())
-                .unwrap_or("python");
+            let mut named = named.into_iter().filter_map(Value::as_str);
+            let language = named.find(|name| !name.is_empty()).unwrap_or("python");
             ensure!(
                 language.to_lowercase().contains("python"),
                 "This notebook's language is {language:.50}, and the sandbox runs Python. With --jupyter-url it runs on its own kernel."
@@ -190,18 +187,17 @@ impl Remote {
         let mut raised = None;
         let watch = |event: Event| {
             match &event {
-                Event::Stream { text, .. } => text
-                    .trim_end()
-                    .rsplit(['\n', '\r'])
-                    .take(1)
-                    .for_each(|line| (context.call.report)(&format!("{line:.200}"))),
+                Event::Stream { text, .. } => {
+                    let last_line = text.trim_end().rsplit(['\n', '\r']).next().unwrap_or_default();
+                    (context.call.report)(&format!("{last_line:.200}"));
+                }
                 Event::Error { ename, evalue, .. } => raised = Some(format!("{ename}: {evalue}")),
                 _ => {}
             }
             record(event);
         };
-        let execution = Execution { code, metadata, timeout: context.timeout };
-        let ran = self.kernel.execute(execution, context.cancelled.cancelled(), watch).await?;
+        let cancelled = context.cancelled.cancelled();
+        let ran = self.kernel.execute(code, metadata, context.timeout, cancelled, watch).await?;
         if ran.reconnected {
             notes.push("The connection dropped and was restored while the cell ran, so some output may be missing.".into());
         }

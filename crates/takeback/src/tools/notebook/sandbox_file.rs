@@ -3,9 +3,8 @@
 use std::io::Cursor;
 use std::path::Path;
 
+use async_trait::async_trait;
 use bytes::Bytes;
-use futures::FutureExt;
-use futures::future::BoxFuture;
 use takeback_notebook::{Error, MAX_NOTEBOOK_BYTES, Result, Stamp, Store};
 use takeback_session::{Reason, Session};
 use takeback_wire::{FileInfo, Overwrite};
@@ -35,48 +34,36 @@ impl SandboxFile {
     }
 }
 
+#[async_trait]
 impl Store for SandboxFile {
     fn path(&self) -> &str {
         &self.shown
     }
 
-    fn stamp(&self) -> BoxFuture<'_, Result<Option<Stamp>>> {
-        async { Ok(self.info().await?.map(stamp)) }.boxed()
+    async fn stamp(&self) -> Result<Option<Stamp>> {
+        Ok(self.info().await?.map(stamp))
     }
 
-    fn read(&self) -> BoxFuture<'_, Result<Vec<u8>>> {
-        async {
-            let download = self
-                .session
-                .download(&self.relative, 0, None)
-                .await
-                .map_err(|error| self.failed("read", &error))?;
-            if download.info.size > MAX_NOTEBOOK_BYTES {
-                return Err(Error::TooLarge { path: self.shown.clone(), size: download.info.size });
-            }
-            download.into_bytes().await.map_err(|error| self.failed("read", &error))
+    async fn read(&self) -> Result<Vec<u8>> {
+        let failed = |error: takeback_session::Error| self.failed("read", &error);
+        let download = self.session.download(&self.relative, 0, None).await.map_err(failed)?;
+        if download.info.size > MAX_NOTEBOOK_BYTES {
+            return Err(Error::TooLarge { path: self.shown.clone(), size: download.info.size });
         }
-        .boxed()
+        download.into_bytes().await.map_err(failed)
     }
 
-    fn replace(
-        &self,
-        chunks: Vec<Bytes>,
-        expected: Option<Stamp>,
-    ) -> BoxFuture<'_, Result<Option<Stamp>>> {
-        async move {
-            let found = self.info().await?;
-            if found.map(stamp) != expected {
-                return Ok(None);
-            }
-            let (bytes, overwrite) = (Cursor::new(chunks.concat()), Overwrite::IfUnchanged(found));
-            match self.session.write_file(&self.relative, bytes, overwrite).await {
-                Ok(saved) => Ok(Some(stamp(saved.info))),
-                Err(error) if error.reason() == Some(Reason::FileChanged) => Ok(None),
-                Err(error) => Err(self.failed("save", &error)),
-            }
+    async fn replace(&self, chunks: Vec<Bytes>, expected: Option<Stamp>) -> Result<Option<Stamp>> {
+        let found = self.info().await?;
+        if found.map(stamp) != expected {
+            return Ok(None);
         }
-        .boxed()
+        let (bytes, overwrite) = (Cursor::new(chunks.concat()), Overwrite::IfUnchanged(found));
+        match self.session.write_file(&self.relative, bytes, overwrite).await {
+            Ok(saved) => Ok(Some(stamp(saved.info))),
+            Err(error) if error.reason() == Some(Reason::FileChanged) => Ok(None),
+            Err(error) => Err(self.failed("save", &error)),
+        }
     }
 }
 
