@@ -72,7 +72,7 @@ impl PackageIndex {
 
     /// For a sandbox that sees none of the host's folders.
     pub fn without_folders(&self) -> Self {
-        self.map_locations(|_, address| Source::parse(address, true).map(|_| address.to_owned()))
+        self.with_links(|address| folder(address).is_none())
     }
 
     /// The options as the variables of pip and uv, but for `cert`, which names a host file.
@@ -82,9 +82,7 @@ impl PackageIndex {
         let mut variables: BTreeMap<_, _> =
             options.map(|option| (variable_name(option), joined(option))).collect();
         // Where pip warns of a missing folder, uv fails.
-        let present = self.map_locations(|_, address| {
-            folder(address).is_none_or(|path| path.exists()).then(|| address.to_owned())
-        });
+        let present = self.with_links(|address| folder(address).is_none_or(|path| path.exists()));
         for (option, name, separator) in LOCATIONS {
             let addresses = present.values(option).collect::<Vec<_>>();
             variables.insert(name.to_owned(), addresses.join(separator));
@@ -109,8 +107,8 @@ impl PackageIndex {
                     sources.push(source);
                     Some(address(sources.len() - 1))
                 }
-                // A mistyped address may hold a password all the same.
-                None => folder(original).map(|_| original.to_owned()),
+                // A mistyped address may hold a password, and without any, pip would use PyPI.
+                None => Some(folder(original).map_or("mistyped-address", |_| original).to_owned()),
             }
         });
         (sources, redirected)
@@ -146,6 +144,11 @@ impl PackageIndex {
 
     pub(crate) fn values(&self, option: &str) -> impl Iterator<Item = &str> + use<'_> {
         self.options.get(option).into_iter().flat_map(|value| value.split_whitespace())
+    }
+
+    /// Keeps only some of the `find-links`. An index stays, or PyPI would take its place.
+    fn with_links(&self, keep: impl Fn(&str) -> bool) -> Self {
+        self.map_locations(|option, old| (option != "find-links" || keep(old)).then(|| old.into()))
     }
 
     /// Replaces each address, or drops it. `change` is given its option too.
@@ -212,7 +215,9 @@ impl fmt::Display for Source {
 fn folder(address: &str) -> Option<PathBuf> {
     match Url::parse(address) {
         Ok(url) => url.to_file_path().ok().filter(|_| url.scheme() == "file"),
-        Err(_) => (!address.contains("://")).then(|| address.into()),
+        Err(_) => {
+            (address.starts_with('/') || !address.contains([':', '@'])).then(|| address.into())
+        }
     }
 }
 
@@ -295,6 +300,18 @@ mod tests {
         let variables = index.without_passwords().variables();
         assert_eq!(variables["PIP_INDEX_URL"], "https://mirror.example/a@b");
         assert!(index.variables()["UV_INDEX_URL"].contains("me:p@ss@"));
+    }
+
+    #[test]
+    fn a_bad_index_neither_shows_its_password_nor_gives_way_to_pypi() {
+        for address in ["'https://me:hush@a.example'", "https://me:x hush@a.example", "/missing"] {
+            let index = read(&[&format!("[global]\nindex-url = {address}")]).without_folders();
+            let (sources, mirrored) = index.redirected(|_| "http://mirror".to_owned());
+            let variables = mirrored.variables();
+            assert!(sources.is_empty(), "{address}");
+            assert_eq!(variables["PIP_INDEX_URL"], variables["UV_INDEX_URL"]);
+            assert!(!variables["PIP_INDEX_URL"].contains("hush"), "{address}");
+        }
     }
 
     #[test]
