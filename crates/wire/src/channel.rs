@@ -127,12 +127,9 @@ fn check(json: usize, blob: usize) -> io::Result<()> {
     if json <= MAX_JSON_BYTES && blob <= MAX_BLOB_BYTES {
         return Ok(());
     }
-    let limits =
-        format!("{} MB of text and {} MB of data", MAX_JSON_BYTES >> 20, MAX_BLOB_BYTES >> 20);
-    Err(io::Error::new(
-        io::ErrorKind::InvalidData,
-        format!("a message is over the limit of {limits}"),
-    ))
+    let (text, data) = (MAX_JSON_BYTES >> 20, MAX_BLOB_BYTES >> 20);
+    let message = format!("a message is over the limit of {text} MB of text and {data} MB of data");
+    Err(io::Error::new(io::ErrorKind::InvalidData, message))
 }
 
 #[cfg(test)]

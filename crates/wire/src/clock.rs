@@ -2,15 +2,12 @@
 //!
 //! Nobody could have answered during such a pause, so it must not count against them.
 
+use std::io;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 const TICK: Duration = Duration::from_secs(1);
-
-/// The time that [`timeout`] allowed has passed.
-#[derive(Debug)]
-pub struct Elapsed;
 
 /// Counts from the first time that it is polled.
 pub async fn sleep(mut left: Duration) {
@@ -21,17 +18,11 @@ pub async fn sleep(mut left: Duration) {
     }
 }
 
-pub async fn timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Result<T, Elapsed> {
+pub async fn timeout<T>(limit: Duration, work: impl Future<Output = T>) -> io::Result<T> {
     tokio::select! {
         biased;
         done = work => Ok(done),
-        () = sleep(limit) => Err(Elapsed),
-    }
-}
-
-impl From<Elapsed> for std::io::Error {
-    fn from(_: Elapsed) -> Self {
-        std::io::ErrorKind::TimedOut.into()
+        () = sleep(limit) => Err(io::ErrorKind::TimedOut.into()),
     }
 }
 

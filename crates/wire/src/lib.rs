@@ -24,8 +24,7 @@ pub mod set_aside;
 mod state;
 pub mod stdio;
 
-pub use channel::{Channel, MAX_BLOB_BYTES, MAX_JSON_BYTES, Receiver, Sender};
-pub use channel::{encode, lengths};
+pub use channel::{Channel, MAX_BLOB_BYTES, MAX_JSON_BYTES, Receiver, Sender, encode, lengths};
 pub use failure::*;
 pub use files::*;
 pub use format::{list, size};

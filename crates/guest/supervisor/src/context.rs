@@ -17,7 +17,7 @@ use crate::workspace::Workspace;
 
 pub(crate) struct Context {
     pub settings: Settings,
-    pub workspace: Rc<Workspace>,
+    pub workspace: Workspace,
     pub files: Rc<Files>,
     pub processes: Rc<Processes>,
     pub freezer: Rc<Freezer>,
@@ -45,7 +45,7 @@ impl Context {
             files,
             watchdog: Watchdog::start(&settings, processes.clone(), freezer.clone()),
             settings,
-            workspace: Rc::new(workspace),
+            workspace,
             processes,
             freezer,
             uplink,

@@ -28,7 +28,8 @@ pub(super) struct Frozen {
     ready: OnceCell<Result<Ready, SnapshotError>>,
     processes: Rc<Processes>,
     waking: Mutex<()>,
-    pins: Cell<u32>,
+    /// Each [`Pin`] is a clone of this.
+    pins: Pin,
     is_released: Cell<bool>,
 }
 
@@ -48,7 +49,7 @@ pub(super) struct Freezer {
 }
 
 /// Keeps a snapshot from being dropped to free memory.
-pub(super) struct Pin(Rc<Frozen>);
+pub(super) type Pin = Rc<()>;
 
 impl Freezer {
     pub(super) fn new(processes: Rc<Processes>) -> Self {
@@ -69,7 +70,7 @@ impl Freezer {
             ready: OnceCell::new(),
             processes: self.processes.clone(),
             waking: Mutex::new(()),
-            pins: Cell::new(0),
+            pins: Pin::default(),
             is_released: Cell::new(false),
         });
         self.all
@@ -136,12 +137,11 @@ impl Frozen {
     }
 
     pub(super) fn is_automatic(&self) -> bool {
-        self.pins.get() == 0
+        Rc::strong_count(&self.pins) == 1
     }
 
-    pub(super) fn pin(self: &Rc<Self>) -> Pin {
-        self.pins.set(self.pins.get() + 1);
-        Pin(self.clone())
+    pub(super) fn pin(&self) -> Pin {
+        self.pins.clone()
     }
 
     /// Ends the process now, whoever still refers to it.
@@ -175,12 +175,6 @@ impl Frozen {
         let mut buffer = [0; 4200];
         let length = self.channel.recv(&mut buffer).await?;
         Ok(buffer[..length].to_vec())
-    }
-}
-
-impl Drop for Pin {
-    fn drop(&mut self) {
-        self.0.pins.set(self.0.pins.get() - 1);
     }
 }
 

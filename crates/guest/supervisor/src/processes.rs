@@ -24,6 +24,7 @@ pub(super) struct Processes {
 }
 
 /// A kernel's process. It leads a session, by which its children are known.
+#[derive(Default)]
 pub(super) struct Tracked {
     pub pid: i32,
     status: watch::Sender<Option<WaitStatus>>,
@@ -85,16 +86,7 @@ impl Processes {
         let unclaimed = self.unclaimed.borrow();
         let ended = unclaimed.iter().find(|(other, _, at)| *other == pid && *at >= born_after);
         let status = watch::Sender::new(ended.map(|(_, status, _)| *status));
-        let (verdict, ended_subprocesses, earlier_segments, suspects, faults) = Default::default();
-        let tracked = Rc::new(Tracked {
-            pid,
-            status,
-            verdict,
-            ended_subprocesses,
-            earlier_segments,
-            suspects,
-            faults,
-        });
+        let tracked = Rc::new(Tracked { pid, status, ..Tracked::default() });
         if ended.is_none() {
             self.kernels.borrow_mut().insert(pid, tracked.clone());
         }

@@ -129,8 +129,7 @@ impl Sandbox {
         let restored = match operation {
             Operation::Execute(cell) => return plain(&branch.execute(&cell, job).await?),
             Operation::Call(call) if needs_kernel => {
-                let (outcome, blob) = branch.call(&call, job).await?;
-                return with_blob(&outcome, blob);
+                return with_blob(branch.call(&call, job).await?);
             }
             Operation::Undo { steps, files } => branch.undo(steps, files).await?,
             Operation::Restore { point, files } => branch.restore(&point, files).await?,
@@ -149,10 +148,7 @@ impl Sandbox {
     /// Does a job that needs no live kernel.
     async fn use_states(&self, states: &States, job: &Job, operation: Operation) -> Answer {
         match operation {
-            Operation::Call(call) => {
-                let (outcome, blob) = look::call(states, &call, job).await?;
-                with_blob(&outcome, blob)
-            }
+            Operation::Call(call) => with_blob(look::call(states, &call, job).await?),
             Operation::Diff { old, new, hide_from, timeout } => {
                 plain(&look::diff(states, [&old, &new], &hide_from, timeout, job).await?)
             }
@@ -240,9 +236,9 @@ fn reads_the_present(operation: &Operation) -> bool {
 }
 
 fn plain(answer: &impl Serialize) -> Answer {
-    with_blob(answer, Vec::new())
+    with_blob((answer, Vec::new()))
 }
 
-fn with_blob(answer: &impl Serialize, blob: Vec<u8>) -> Answer {
-    Ok((to_raw_value(answer).map_err(|_| Refusal::AnswerTooLarge)?, blob))
+fn with_blob((answer, blob): (impl Serialize, Vec<u8>)) -> Answer {
+    Ok((to_raw_value(&answer).map_err(|_| Refusal::AnswerTooLarge)?, blob))
 }

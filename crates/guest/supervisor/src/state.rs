@@ -43,7 +43,7 @@ impl State {
     }
 
     pub(crate) fn pinned(self) -> Pinned {
-        Pinned { _pin: self.frozen.as_ref().map(Frozen::pin), state: self }
+        Pinned { _pin: self.frozen.as_deref().map(Frozen::pin), state: self }
     }
 }
 

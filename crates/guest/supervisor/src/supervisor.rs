@@ -81,7 +81,8 @@ impl Supervisor {
             Request::Branches => channel.sender.answer(Ok(sandbox.branches())).await,
             Request::Tree => channel.sender.answer(Ok(context.tree.nodes())).await,
             Request::Upload { path, overwrite } => {
-                transfer::upload(context, &path, overwrite, channel).await;
+                let uploaded = transfer::upload(context, &path, overwrite, &mut channel).await;
+                channel.sender.answer(uploaded).await;
             }
             Request::Download { path, offset, length } => {
                 transfer::download(&context.workspace, &path, offset, length, channel).await;

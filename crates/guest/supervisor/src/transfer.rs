@@ -19,21 +19,32 @@ pub(super) async fn upload(
     context: &Context,
     path: &str,
     overwrite: Overwrite,
-    mut channel: Channel,
-) {
-    let result = receive(context, path, overwrite, &mut channel).await;
-    channel.sender.answer(result).await;
+    channel: &mut Channel,
+) -> Result<Uploaded, Refusal> {
+    let cannot = |error: io::Error| Refusal::io(Access::Write, path, &error);
+    let replacement = context.workspace.replace(path)?;
+    loop {
+        match channel.receiver.receive().await.map_err(cannot)? {
+            (Chunk::More, bytes) => replacement.file().write_all(&bytes).map_err(cannot)?,
+            (Chunk::End, _) => break,
+            (Chunk::Failed(reason), _) => return Err(cannot(io::Error::other(reason))),
+        }
+    }
+    let (name, set_aside) = (context.workspace.relative(path), context.files.set_aside.clone());
+    let work = context
+        .files
+        .write_from_outside(name.clone(), move || finish(replacement, name, overwrite, &set_aside));
+    work.await.map_err(cannot)?.ok_or_else(|| Refusal::FileChanged { path: path.to_owned() })
 }
 
 pub(super) async fn remove(context: &Context, path: String, mut channel: Channel) {
-    let (name, workspace) =
-        (context.workspace.relative(&path), Workspace::clone(&context.workspace));
+    let (name, workspace) = (context.workspace.relative(&path), context.workspace.clone());
     let result = context.files.write_from_outside(name, move || workspace.remove(&path)).await;
     channel.sender.answer(result).await;
 }
 
 pub(super) async fn list(context: &Context, path: String, limit: usize, mut channel: Channel) {
-    let workspace = Workspace::clone(&context.workspace);
+    let workspace = context.workspace.clone();
     let listed = tokio::task::spawn_blocking(move || workspace.list(&path, limit)).await;
     channel.sender.answer(listed.unwrap_or(Err(Refusal::Cancelled))).await;
 }
@@ -52,28 +63,6 @@ pub(super) async fn download(
     if let Err(error) = send(&file, offset, length, &mut channel).await {
         let _ = channel.sender.send(&Chunk::Failed(error.to_string()), &[]).await;
     }
-}
-
-async fn receive(
-    context: &Context,
-    path: &str,
-    overwrite: Overwrite,
-    channel: &mut Channel,
-) -> Result<Uploaded, Refusal> {
-    let cannot = |error: io::Error| Refusal::io(Access::Write, path, &error);
-    let replacement = context.workspace.replace(path)?;
-    loop {
-        match channel.receiver.receive().await.map_err(cannot)? {
-            (Chunk::More, bytes) => replacement.file().write_all(&bytes).map_err(cannot)?,
-            (Chunk::End, _) => break,
-            (Chunk::Failed(reason), _) => return Err(cannot(io::Error::other(reason))),
-        }
-    }
-    let (name, set_aside) = (context.workspace.relative(path), context.files.set_aside.clone());
-    let work = context
-        .files
-        .write_from_outside(name.clone(), move || finish(replacement, name, overwrite, &set_aside));
-    work.await.map_err(cannot)?.ok_or_else(|| Refusal::FileChanged { path: path.to_owned() })
 }
 
 /// Blocks. None if the target is not the file that `overwrite` expects.

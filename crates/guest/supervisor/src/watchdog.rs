@@ -249,7 +249,7 @@ impl Watch<'_> {
         if self.began.elapsed() >= SHORT_CELL {
             let has_too_many = matches!(watchdog.sample(), Some((_, Limit::Processes { .. })));
             if has_too_many || watchdog.sampler.borrow().may_have_passed_memory() {
-                let _pin = after.map(Frozen::pin);
+                let _pin = after.map(|after| after.pin());
                 if let Some(after) = after {
                     let _ = after.ready().await;
                 }

@@ -78,20 +78,16 @@ impl Session {
 impl Download {
     /// None once all of it has come.
     pub async fn next(&mut self) -> Result<Option<Vec<u8>>> {
-        match self.exchange.receive().await? {
+        let problem = match self.exchange.receive().await? {
             (Chunk::More, bytes) if (1..=self.remaining).contains(&(bytes.len() as u64)) => {
                 self.remaining -= bytes.len() as u64;
-                Ok(Some(bytes))
+                return Ok(Some(bytes));
             }
-            (Chunk::End, _) if self.remaining == 0 => Ok(None),
-            (Chunk::Failed(reason), _) => {
-                Err(Refusal::other(format!("Cannot read the file: {reason}")).into())
-            }
-            _ => {
-                Err(Refusal::other("The sandbox sent a file of another size than it announced.")
-                    .into())
-            }
-        }
+            (Chunk::End, _) if self.remaining == 0 => return Ok(None),
+            (Chunk::Failed(reason), _) => format!("Cannot read the file: {reason}"),
+            _ => "The sandbox sent a file of another size than it announced.".to_owned(),
+        };
+        Err(Refusal::other(problem).into())
     }
 
     /// Ask for a `length` first, or check `info.size`.

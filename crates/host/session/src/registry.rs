@@ -138,11 +138,6 @@ impl Registry {
         }
     }
 
-    /// How many count against the owner's limit or the pool's.
-    pub fn sandboxes(&self) -> usize {
-        self.slots().iter().filter(|slot| slot.vacant_since().is_none()).count()
-    }
-
     pub fn close_all(&self) {
         let names = std::mem::take(&mut *self.names());
         names.values().for_each(|(slot, _)| slot.close());

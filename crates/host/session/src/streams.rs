@@ -33,14 +33,8 @@ impl Streams {
         notes: Notes,
         set_aside: SetAsideFolder,
     ) -> Arc<Self> {
-        let set_aside = set_aside.into();
-        Arc::new(Self {
-            sandbox,
-            network,
-            notes,
-            set_aside,
-            logged: Mutex::new((Instant::now(), 0)),
-        })
+        let logged = Mutex::new((Instant::now(), 0));
+        Arc::new(Self { sandbox, network, notes, set_aside: set_aside.into(), logged })
     }
 
     pub(crate) async fn serve(self: Arc<Self>, mut streams: mpsc::UnboundedReceiver<Stream>) {

@@ -109,7 +109,10 @@ impl Branch {
             (None, _) => self.keep(&run, work.kind),
             (Some(Raised(_) | TimedOut { .. }), OnError::Keep) => self.keep(&run, work.kind),
             (Some(_), _) if can_go_back => self.take_back(&run, work.on_error).await?,
-            (Some(_), _) => self.keep_without_rollback(&run, work.kind),
+            (Some(_), _) => {
+                self.note(Note::NoRollback);
+                self.keep(&run, work.kind)
+            }
         };
         self.end_writing().await;
         let Run { failure, cell, done, .. } = run;
@@ -193,11 +196,6 @@ impl Branch {
         state.frozen.iter().for_each(|frozen| frozen.expect_soon(replaced.clone()));
         self.states.set_present(state);
         if kind.is_step() { Effect::Kept } else { Effect::Unchanged }
-    }
-
-    fn keep_without_rollback(&mut self, run: &Run, kind: Kind) -> Effect {
-        self.note(Note::NoRollback);
-        self.keep(run, kind)
     }
 
     /// Gives a cancelled cell its moment to stop, since the other choice is to lose everything.

@@ -53,10 +53,8 @@ impl Sampler {
     pub(super) fn sample(&mut self, running: &[Process]) -> Option<(Owner, Limit)> {
         let changes = self.follow_memory(running);
         let writer = self.disks.sample(&changes).and_then(|(pid, bytes)| {
-            Some((
-                running.iter().find(|each| each.pid == pid)?.kernel,
-                Limit::DiskReserve { bytes },
-            ))
+            let writer = running.iter().find(|each| each.pid == pid)?;
+            Some((writer.kernel, Limit::DiskReserve { bytes }))
         });
         let count = self.limits.processes;
         self.follow_tasks(running).map(|owner| (owner, Limit::Processes { count })).or(writer)
