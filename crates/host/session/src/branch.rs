@@ -2,7 +2,9 @@
 
 use std::any::Any;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use takeback_shared::lock;
 
 use crate::error::{Error, Result};
 
@@ -33,11 +35,11 @@ impl Branch {
     pub(crate) fn end(&self, reason: Error) {
         let _ = self.ended.set(reason);
         // An attachment may hold its session, and so this branch.
-        self.attachments.lock().unwrap_or_else(PoisonError::into_inner).clear();
+        lock(&self.attachments).clear();
     }
 
     pub(crate) fn attachment<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
-        let mut attachments = self.attachments.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut attachments = lock(&self.attachments);
         let found = attachments.iter().find_map(|value| value.clone().downcast().ok());
         found.unwrap_or_else(|| {
             let value = Arc::new(T::default());

@@ -1,11 +1,12 @@
 //! A sandbox that is starting, or has started.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use takeback_sandbox::Report;
+use takeback_shared::lock;
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
@@ -31,7 +32,7 @@ impl Launch {
         let logged = Mutex::new(None::<Instant>);
         let report: Report = Arc::new(move |line| {
             // An installer prints hundreds of lines. A sign of life now and then is enough.
-            let mut logged = logged.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut logged = lock(&logged);
             if line.starts_with("Starting Python")
                 || logged.is_some_and(|at| at.elapsed() < LOG_INTERVAL)
             {

@@ -1,10 +1,11 @@
 //! Where all owners get their sandboxes: a few warm ones, and a limit on the total.
 
 use std::convert::Infallible;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use takeback_sandbox::Backend;
+use takeback_shared::lock;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
 use crate::launch::Launch;
@@ -49,7 +50,7 @@ impl Pool {
     /// tried again only when another is asked for, so a broken set-up does not spin.
     pub async fn keep_warm(&self, count: usize, spec: Arc<Spec>) -> Infallible {
         loop {
-            self.warm().resize_with(count, || (spec.clone(), self.launch(spec.clone())));
+            lock(&self.warm).resize_with(count, || (spec.clone(), self.launch(spec.clone())));
             self.taken.notified().await;
             tokio::time::sleep(REFILL_DELAY).await;
         }
@@ -57,11 +58,12 @@ impl Pool {
 
     /// Ends the warm sandboxes.
     pub fn close(&self) {
-        self.warm().drain(..).for_each(|(_, launch)| launch.end());
+        lock(&self.warm).drain(..).for_each(|(_, launch)| launch.end());
     }
 
     pub fn usage(&self) -> Usage {
-        let warm = self.warm().iter().filter(|(_, launch)| is_alive(launch) == Some(true)).count();
+        let warm =
+            lock(&self.warm).iter().filter(|(_, launch)| is_alive(launch) == Some(true)).count();
         let in_use = self.limit - self.permits.available_permits();
         Usage { in_use, limit: self.limit, warm, ..*self.counts() }
     }
@@ -80,7 +82,7 @@ impl Pool {
 
     /// A warm sandbox if one has this very `spec`, or else a new one.
     pub(crate) fn take(&self, spec: &Arc<Spec>) -> Launch {
-        let mut warm = self.warm();
+        let mut warm = lock(&self.warm);
         self.taken.notify_one();
         warm.retain(|(_, launch)| is_alive(launch) != Some(false));
         let fits = (0..warm.len()).filter(|&index| Arc::ptr_eq(&warm[index].0, spec));
@@ -94,15 +96,11 @@ impl Pool {
     }
 
     pub(crate) fn counts(&self) -> MutexGuard<'_, Usage> {
-        self.counts.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.counts)
     }
 
     fn launch(&self, spec: Arc<Spec>) -> Launch {
         Launch::spawn(|report| Sandbox::launch(self.backend.clone(), spec, report))
-    }
-
-    fn warm(&self) -> MutexGuard<'_, Vec<(Arc<Spec>, Launch)>> {
-        self.warm.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -1,10 +1,12 @@
 //! One owner's sessions, in a table by name.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use scopeguard::ScopeGuard;
 use takeback_sandbox::Report;
+use takeback_shared::lock;
 use takeback_wire::{BranchInfo, Forked, MAX_STREAMS, Operation, Point, Request, TRUNK, list};
 
 use crate::branch::Branch;
@@ -51,7 +53,7 @@ impl Registry {
             let slot = self.slot(DEFAULT_SESSION);
             return Ok(Session::new(slot.clone(), slot.trunk.clone(), report));
         }
-        let found = self.names().get(handle).cloned();
+        let found = lock(&self.names).get(handle).cloned();
         let (slot, branch) = found.ok_or_else(|| Error::UnknownSession {
             handle: handle.to_owned(),
             known: list(&self.handles(), ", "),
@@ -94,10 +96,16 @@ impl Registry {
         }
         let slot = self.slot(&format!("s-{}", new_id()));
         // If the start fails or is cancelled, nobody has learnt the handle.
-        let mut unclaimed = Unclaimed(self, Some(&slot));
+        let unclaimed = scopeguard::guard(&slot, |slot| {
+            self.close_sandbox(slot);
+            if let Some(persistent) = self.owner.persistent.clone() {
+                let handle = slot.trunk.handle.clone();
+                tokio::spawn(async move { persistent.remove(&handle, None).await });
+            }
+        });
         let session = Session::new(slot.clone(), slot.trunk.clone(), report);
         session.started().await?;
-        unclaimed.1 = None;
+        ScopeGuard::into_inner(unclaimed);
         Ok(session)
     }
 
@@ -139,7 +147,7 @@ impl Registry {
     }
 
     pub fn close_all(&self) {
-        let names = std::mem::take(&mut *self.names());
+        let names = std::mem::take(&mut *lock(&self.names));
         names.values().for_each(|(slot, _)| slot.close());
     }
 
@@ -177,7 +185,7 @@ impl Registry {
     /// Every server gives a branch the same name, so they need not tell each other.
     fn add_branch(&self, slot: &Arc<Slot>, number: u32) -> Arc<Branch> {
         let branch = slot.add_branch(format!("{}.{number}", slot.trunk.handle), number);
-        let mut names = self.names();
+        let mut names = lock(&self.names);
         if names.len() > 2 * MAX_EXPIRED {
             names.retain(|_, (_, branch)| branch.require_open().is_ok());
         }
@@ -186,12 +194,12 @@ impl Registry {
     }
 
     fn remove_branch(&self, slot: &Slot, branch: &Arc<Branch>) {
-        self.names().retain(|_, (_, other)| !Arc::ptr_eq(other, branch));
+        lock(&self.names).retain(|_, (_, other)| !Arc::ptr_eq(other, branch));
         slot.remove_branch(branch);
     }
 
     fn close_sandbox(&self, slot: &Arc<Slot>) -> Vec<String> {
-        self.names().retain(|_, (other, _)| !Arc::ptr_eq(other, slot));
+        lock(&self.names).retain(|_, (other, _)| !Arc::ptr_eq(other, slot));
         let closed = handles_in(slot);
         slot.close();
         closed
@@ -203,37 +211,19 @@ impl Registry {
             let slot = Slot::new(handle.to_owned(), self.spec.clone(), self.owner.clone());
             (slot.clone(), slot.trunk.clone())
         };
-        self.names().entry(handle.to_owned()).or_insert_with(new).0.clone()
+        lock(&self.names).entry(handle.to_owned()).or_insert_with(new).0.clone()
     }
 
     fn slots(&self) -> Vec<Arc<Slot>> {
-        let names = self.names();
+        let names = lock(&self.names);
         let trunks = names.values().filter(|(slot, branch)| Arc::ptr_eq(&slot.trunk, branch));
         trunks.map(|(slot, _)| slot.clone()).collect()
-    }
-
-    fn names(&self) -> MutexGuard<'_, Names> {
-        self.names.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Drop for Registry {
     fn drop(&mut self) {
         self.close_all();
-    }
-}
-
-struct Unclaimed<'a>(&'a Registry, Option<&'a Arc<Slot>>);
-
-impl Drop for Unclaimed<'_> {
-    fn drop(&mut self) {
-        if let Some(slot) = self.1 {
-            self.0.close_sandbox(slot);
-            if let Some(persistent) = self.0.owner.persistent.clone() {
-                let handle = slot.trunk.handle.clone();
-                tokio::spawn(async move { persistent.remove(&handle, None).await });
-            }
-        }
     }
 }
 

@@ -3,9 +3,10 @@
 use std::any::Any;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use takeback_sandbox::{Backend, LaunchRequest, Launched, Report};
+use takeback_shared::lock;
 use takeback_wire::{Event, JobId, Link, Request, Settings, Side, Started};
 
 use crate::connection::Connection;
@@ -117,7 +118,7 @@ impl Sandbox {
     /// Ends it now, though calls still refer to it.
     pub(crate) fn end(&self) {
         self.connection.close();
-        self.guard.lock().unwrap_or_else(PoisonError::into_inner).take();
+        lock(&self.guard).take();
     }
 }
 

@@ -1,10 +1,11 @@
 //! Holds one sandbox, which is started on first use and again after it is lost or expires.
 
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use takeback_sandbox::Report;
+use takeback_shared::lock;
 use takeback_wire::TRUNK;
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -48,7 +49,7 @@ impl Slot {
     /// Starts the sandbox if there is none, and counts as a use.
     pub(crate) fn start(&self) -> Result<Launch> {
         self.drop_broken_connection();
-        let State { spec, launch, permits, known, last_used, .. } = &mut *self.state();
+        let State { spec, launch, permits, known, last_used, .. } = &mut *lock(&self.state);
         self.trunk.require_open()?;
         *last_used = Instant::now();
         let handle = &self.trunk.handle;
@@ -68,7 +69,7 @@ impl Slot {
         let started = self.start()?.wait(report).await;
         if let Err(error) = &started {
             // The next call tries again.
-            let mut state = self.state();
+            let mut state = lock(&self.state);
             if state.launch.take_if(|launch| matches!(launch.outcome(), Some(Err(_)))).is_some() {
                 state.permits = None;
                 if matches!(error, Error::Lost(_)) {
@@ -82,7 +83,7 @@ impl Slot {
 
     /// Fails once for each loss of state that no call of the agent's has met.
     pub(crate) fn report_loss(&self) -> Result<()> {
-        self.state().unreported.take().map_or(Ok(()), Err)
+        lock(&self.state).unreported.take().map_or(Ok(()), Err)
     }
 
     /// Ends a sandbox whose link has failed, unless it can be reached afresh.
@@ -104,7 +105,7 @@ impl Slot {
             }
             Some(_) => return Error::Disconnected(fault.unwrap_or(LinkFailure::Cut)),
         });
-        let mut state = self.state();
+        let mut state = lock(&self.state);
         let is_current = state.sandbox().is_some_and(|current| std::ptr::eq(&*current, sandbox));
         if is_current || (state.launch.is_none() && state.known.as_ref() == Some(&sandbox.id)) {
             self.owner.pool.counts().lost += 1;
@@ -116,7 +117,7 @@ impl Slot {
     /// Ends the sandbox if no call has used it for `limit`.
     pub(crate) fn expire_if_idle(&self, now: Instant, limit: Duration) {
         self.drop_broken_connection();
-        let mut state = self.state();
+        let mut state = lock(&self.state);
         let is_starting = state.launch.as_ref().is_some_and(|launch| launch.outcome().is_none());
         let sandbox = state.sandbox();
         if is_starting
@@ -141,12 +142,12 @@ impl Slot {
 
     /// The sandbox, if one has started.
     pub(crate) fn current(&self) -> Option<Arc<Sandbox>> {
-        self.state().sandbox()
+        lock(&self.state).sandbox()
     }
 
     /// Notes a sandbox that another server started, unless we have one of our own to account for.
     pub(crate) fn adopt(&self, id: String) {
-        let mut state = self.state();
+        let mut state = lock(&self.state);
         if state.launch.is_none() {
             state.known.get_or_insert(id);
         }
@@ -155,7 +156,7 @@ impl Slot {
     /// Where a sandbox outlives our connection, the next call finds out whether it is still there.
     pub(crate) fn drop_broken_connection(&self) {
         if self.owner.persistent.is_some() {
-            let mut state = self.state();
+            let mut state = lock(&self.state);
             if let Some(sandbox) = state.sandbox().filter(|each| each.connection.has_ended()) {
                 state.disconnect(&sandbox);
             }
@@ -164,12 +165,12 @@ impl Slot {
 
     /// When it was last used, if it has no sandbox and counts against no limit.
     pub(crate) fn vacant_since(&self) -> Option<Instant> {
-        let state = self.state();
+        let state = lock(&self.state);
         state.permits.is_none().then_some(state.last_used)
     }
 
     pub(crate) fn close(&self) {
-        let mut state = self.state();
+        let mut state = lock(&self.state);
         state.permits = None;
         state.branches.drain(..).for_each(|branch| branch.end(Error::closed()));
         self.trunk.end(Error::closed());
@@ -178,24 +179,20 @@ impl Slot {
 
     /// The trunk first, and then in the order in which they were made.
     pub(crate) fn branches(&self) -> Vec<Arc<Branch>> {
-        [&self.trunk].into_iter().chain(&self.state().branches).cloned().collect()
+        [&self.trunk].into_iter().chain(&lock(&self.state).branches).cloned().collect()
     }
 
     /// Gives the one that is open under this number, if there is one.
     pub(crate) fn add_branch(&self, handle: String, number: u32) -> Arc<Branch> {
-        let branches = &mut self.state().branches;
+        let branches = &mut lock(&self.state).branches;
         let index = branches.binary_search_by_key(&number, |branch| branch.number);
         let index = index.inspect_err(|&at| branches.insert(at, Branch::new(handle, number)));
         branches[index.unwrap_or_else(|at| at)].clone()
     }
 
     pub(crate) fn remove_branch(&self, branch: &Arc<Branch>) {
-        self.state().branches.retain(|other| !Arc::ptr_eq(other, branch));
+        lock(&self.state).branches.retain(|other| !Arc::ptr_eq(other, branch));
         branch.end(Error::closed());
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

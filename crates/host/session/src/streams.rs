@@ -1,10 +1,11 @@
 //! Serves the streams that a guest opens.
 
 use std::io;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use takeback_sandbox::network::Network;
+use takeback_shared::lock;
 use takeback_wire::{
     Header, Level, LogLine, MAX_STREAMS, Receiver, SetAsideFolder, Stream, StreamKind, set_aside,
 };
@@ -72,7 +73,7 @@ impl Streams {
     }
 
     fn log(&self, LogLine { level, text }: LogLine) {
-        let (began, count) = &mut *self.logged.lock().unwrap_or_else(PoisonError::into_inner);
+        let (began, count) = &mut *lock(&self.logged);
         if began.elapsed() > LOG_PERIOD {
             (*began, *count) = (Instant::now(), 0);
         }
