@@ -55,7 +55,7 @@ def of_call(frame: FrameType, name: str) -> Origin:
 def _held_by(name: str) -> Held:
     value = variable(name)
     value = value._obj if isinstance(value, Builder) else value
-    shapes = value if isinstance(value, list | tuple) and value else [value]
+    shapes: Any = value if isinstance(value, list | tuple) and value else [value]
     if not all(isinstance(shape, Shape) for shape in shapes):
         return None
     # Copies, since a shape can be moved in place.

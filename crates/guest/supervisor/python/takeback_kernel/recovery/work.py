@@ -102,10 +102,11 @@ def _abandon(task: Any) -> None:
         return
     # Collecting it would run it once more.
     _abandoned.append(task)
-    for callback, _ in getattr(task._fut_waiter, "_callbacks", None) or ():
+    waiter, loop = task._fut_waiter, task.get_loop()
+    for callback, _ in getattr(waiter, "_callbacks", None) or ():
         if _owner(callback) is task:
-            task._fut_waiter.remove_done_callback(callback)
-    for handle in task.get_loop()._ready:
+            waiter.remove_done_callback(callback)
+    for handle in loop._ready:
         if _owner(handle._callback) is task:
             handle.cancel()
     asyncio.Future.cancel(task)
