@@ -9,7 +9,10 @@ const MAX_NOTES: usize = 200;
 const MAX_NOTE_BYTES: usize = 32 << 10;
 
 #[derive(Clone, Default)]
-pub(crate) struct Notes(Arc<Mutex<Vec<(Option<u32>, String)>>>);
+pub(crate) struct Notes(Arc<Mutex<Vec<Addressed>>>);
+
+/// A note, and the branch that it is for.
+type Addressed = (Option<u32>, String);
 
 impl Notes {
     /// Without a branch, it is for whichever asks first.
