@@ -119,7 +119,7 @@ def test_what_a_person_or_another_branch_changed_is_left_alone(agent, workspace)
     agent.run("Path('b').write_text('branch')", session=branch)
     assert agent.ok("undo", files=True).text.splitlines()[1:4] == [
         "Files: c removed.",
-        "Left alone: a (changed from outside, between cells).",
+        "Left alone: a (changed from outside or by background work).",
         "Left alone: b (changed by another branch).",
     ]
     assert [(workspace / name).read_text() for name in "ab"] == ["person", "branch"]
@@ -220,7 +220,7 @@ def test_the_open_notebook_is_not_taken_back(launch, workspace):
     # As when an editor saves it while a cell runs.
     agent.run("!echo >> notebook.ipynb")
     saved = (workspace / "notebook.ipynb").read_text()
-    assert "notebook" not in agent.ok("undo", steps=2, files=True).text
+    assert "Left alone: notebook.ipynb" in agent.ok("undo", steps=2, files=True).text
     assert (workspace / "notebook.ipynb").read_text() == saved
     assert not (workspace / "a").exists()
 

@@ -25,7 +25,10 @@ pub(crate) struct HostFiles {
 pub(crate) struct Replacement {
     new: replace::Replacement,
     shown: PathBuf,
+    real: PathBuf,
     set_aside: PathBuf,
+    /// The target's path in the workspace, if its copy is for cells to read.
+    in_workspace: Option<PathBuf>,
 }
 
 pub(crate) struct Written {
@@ -124,10 +127,11 @@ impl HostFiles {
         let cannot = || format!("Cannot write {path}");
         let folder =
             fs::create_dir_all(parent).and_then(|()| Opened::new(parent)).with_context(cannot)?;
-        self.judge(&folder.real_path()?.join(name), path, Direction::Download)?;
+        let real = folder.real_path()?.join(name);
+        self.judge(&real, path, Direction::Download)?;
         let new =
             replace::Replacement::new(folder, name, ".takeback-download-").with_context(cannot)?;
-        Ok(Replacement { new, shown, set_aside: self.set_aside.clone() })
+        Ok(Replacement { new, shown, real, set_aside: self.set_aside.clone(), in_workspace: None })
     }
 
     fn resolve(&self, path: &str, direction: Direction) -> anyhow::Result<PathBuf> {
@@ -165,6 +169,15 @@ impl HostFiles {
 }
 
 impl Replacement {
+    /// If the target lies in `workspace`, its copy goes to `set_aside`, which cells can read.
+    pub(crate) fn share_copy(&mut self, workspace: &Path, set_aside: PathBuf) {
+        if let Ok(workspace) = workspace.canonicalize()
+            && let Ok(name) = self.real.strip_prefix(workspace)
+        {
+            (self.in_workspace, self.set_aside) = (Some(name.to_owned()), set_aside);
+        }
+    }
+
     pub(crate) fn write(&mut self, bytes: &[u8]) -> anyhow::Result<()> {
         let written = self.new.file().write_all(bytes);
         written
@@ -184,11 +197,14 @@ impl Replacement {
 
     fn set_old_aside(&self) -> io::Result<Option<PathBuf>> {
         let Some(mut old) = self.new.displaced()? else { return Ok(None) };
-        let (name, found) = (self.shown.iter().skip(1).collect::<PathBuf>(), old.metadata()?);
+        let found = old.metadata()?;
+        let (name, mode) = match &self.in_workspace {
+            // In a container, cells may read it as another user.
+            Some(name) => (name.clone(), found.mode() | 0o044),
+            None => (self.shown.iter().skip(1).collect(), found.mode()),
+        };
         let mut batch = Batch::new(&self.set_aside)?;
-        batch.add_file(&name, found.mode(), found.modified().ok(), |copy| {
-            io::copy(&mut old, copy)
-        })?;
+        batch.add_file(&name, mode, found.modified().ok(), |copy| io::copy(&mut old, copy))?;
         Ok(Some(batch.finish()?.join(name)))
     }
 }

@@ -22,6 +22,8 @@ pub enum FileNote {
     LeftAlone(Obstacle, Paths),
     /// The folder that holds what was replaced or removed.
     SetAside(PathBuf),
+    /// Versions that could not go back in place, and the folder that holds them.
+    EarlierVersions(Paths, PathBuf),
     NotTakenBack(Unavailable),
     NoRoom(Shortfall),
     /// A restore of memory alone cannot name the files that differ.
@@ -82,6 +84,10 @@ pub enum Obstacle {
     ChangedOutside,
     ChangedByBranch,
     ChangedDuringOverlap,
+    /// By a step after the crash or restore that left it.
+    ChangedLater,
+    /// An open notebook changed while a cell ran, which may have been a person's save.
+    Notebook,
     Locked,
     PartOfDatabase,
     InTheWay,

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use takeback_shared::lock;
-use takeback_wire::{Gap, Unavailable};
+use takeback_wire::{Gap, Obstacle, Unavailable};
 
 use crate::baseline::{self, Job};
 use crate::options::Options;
@@ -16,8 +16,8 @@ use crate::plan::{Plan, difference};
 use crate::point::{Point, Registry};
 use crate::report::{Coverage, Difference, Restored, SpaceNeeded};
 use crate::root::Root;
-use crate::state::Version;
-use crate::timeline::{Author, Delta};
+use crate::state::{Name, State, Version};
+use crate::timeline::{Author, Delta, Tick, Timeline};
 use crate::tracker::{Attribution, MAX_PATHS, Tracker};
 use crate::{Branch, journal, restore};
 
@@ -110,7 +110,8 @@ impl History {
         outcome
     }
 
-    /// From now on `path` is never restored, nor named as differing.
+    /// From now on `path` is a notebook that a person may save at any time. It is restored only if
+    /// it is missing or empty. Otherwise what a cell displaced is set aside.
     pub fn exempt(&self, path: &Path) {
         self.lock().exempt.insert(path.components().collect());
     }
@@ -121,6 +122,18 @@ impl History {
         inner.sync(&self.0.registry, None);
         let deltas = inner.deltas(branch, point)?;
         Ok(deltas.iter().filter_map(|at| difference(&at.name, &at.then, &at.now)).collect())
+    }
+
+    /// Whether `branch` has changed anything that a restore to `point` would take back or name.
+    pub fn has_changes(&self, branch: Branch, point: &Point) -> bool {
+        let mut inner = self.lock();
+        inner.sync(&self.0.registry, None);
+        let counts = |delta: &Delta| {
+            (delta.own_since.is_some() || point.end().is_some())
+                && difference(&delta.name, &delta.then, &delta.now).is_some()
+        };
+        inner.deltas(branch, point).is_ok_and(|deltas| deltas.iter().any(counts))
+            || !inner.changed_notebooks(branch, point).is_empty()
     }
 
     /// What it takes to get from one point to another, in either order.
@@ -148,9 +161,32 @@ impl History {
     pub fn restore(&self, branch: Branch, point: &Point) -> Result<Restored, Unavailable> {
         let mut inner = self.lock();
         inner.sync(&self.0.registry, None);
-        let (tracker, Plan { moves, left_alone }) =
-            inner.plan(branch, point, restore::is_locked)?;
-        let mut restored = Restored { left_alone, ..Restored::default() };
+        let (_, Plan { moves, mut left_alone }) = inner.plan(branch, point, restore::is_locked)?;
+        let mut earlier = Vec::new();
+        if point.end().is_some() {
+            // No other restore may reach these versions.
+            let stuck = left_alone.iter().filter(|(_, obstacle)| *obstacle != Obstacle::Locked);
+            let stuck: HashSet<&Path> = stuck.map(|(path, _)| path.as_path()).collect();
+            for Delta { name, then, .. } in inner.deltas(branch, point)? {
+                if stuck.contains(&*name) && !inner.exempt.contains(&*name) {
+                    earlier.extend(then.file().map(|version| (name, version.clone())));
+                }
+            }
+        }
+        for (name, versions) in inner.changed_notebooks(branch, point) {
+            let is_moved = moves.contains_key(&name);
+            if !is_moved && left_alone.iter().all(|(path, _)| **path != *name) {
+                left_alone.push((name.to_path_buf(), Obstacle::Notebook));
+                let gap = versions.iter().find_map(|version| version.content.gap());
+                left_alone.extend(gap.map(|gap| (name.to_path_buf(), Obstacle::NotCovered(gap))));
+            }
+            let versions = versions.into_iter().skip(usize::from(is_moved));
+            earlier.extend(versions.map(|version| (name.clone(), version)));
+        }
+        earlier.retain(|(_, version)| version.content.gap().is_none());
+        let tracker = inner.tracker.as_mut().map_err(|cause| cause.clone())?;
+        let earlier = restore::set_aside_versions(tracker, &earlier)?;
+        let mut restored = Restored { left_alone, earlier, ..Restored::default() };
         for Delta { name, now, then, foreign, .. } in moves.values() {
             if let Some(difference) = difference(name, then, now) {
                 restored.partly.extend(foreign.map(|_| difference.path.clone()));
@@ -291,10 +327,56 @@ impl Inner {
     }
 
     fn deltas(&self, branch: Branch, point: &Point) -> Result<Vec<Delta>, Unavailable> {
-        let mut deltas = self.tracker_for(point)?.timeline.deltas(point.0.tick, branch);
-        deltas.retain(|delta| !self.exempt.contains(&*delta.name));
+        let timeline = &self.tracker_for(point)?.timeline;
+        let mut deltas = match point.end() {
+            Some(until) => timeline.deltas_until(point.0.tick, until, branch),
+            None => timeline.deltas(point.0.tick, branch),
+        };
+        deltas.retain_mut(|delta| {
+            if !self.exempt.contains(&*delta.name) {
+                return true;
+            }
+            // Nobody's writing is lost if a blank notebook gets its last version back.
+            let versions = lost_versions(timeline, &delta.name, branch, point);
+            let Some(last) = versions.into_iter().next().filter(|_| delta.now.is_blank()) else {
+                return false;
+            };
+            delta.then = State::File(last);
+            delta.foreign = delta.foreign.filter(|_| delta.own_since.is_none());
+            true
+        });
         Ok(deltas)
     }
+
+    /// The notebooks that a cell of `branch` may have made, overwritten or removed since `point`,
+    /// each with its lost versions.
+    fn changed_notebooks(&self, branch: Branch, point: &Point) -> Vec<(Name, Vec<Arc<Version>>)> {
+        let Ok(Tracker { timeline, .. }) = self.tracker_for(point) else { return Vec::new() };
+        let (tick, until) = (point.0.tick, point.end().unwrap_or(Tick::MAX));
+        let changed = |name: &Name| {
+            let versions = lost_versions(timeline, name, branch, point);
+            let is_made = *timeline.at(name, tick) == State::Absent
+                && !timeline.get(name).is_blank()
+                && !timeline.displaced(name, tick, until, branch).is_empty();
+            (is_made || !versions.is_empty()).then(|| (name.clone(), versions))
+        };
+        let names = timeline.changed_after(tick).into_iter();
+        names.filter(|&name| self.exempt.contains(&**name)).filter_map(changed).collect()
+    }
+}
+
+/// The versions of a notebook that cells have displaced since `point`, the latest first.
+fn lost_versions(
+    timeline: &Timeline,
+    name: &Name,
+    branch: Branch,
+    point: &Point,
+) -> Vec<Arc<Version>> {
+    let mut states =
+        timeline.displaced(name, point.0.tick, point.end().unwrap_or(Tick::MAX), branch);
+    states.retain(|state| !state.is_blank() && !state.looks_like(timeline.get(name)));
+    states.dedup_by(|one, other| one.looks_like(other));
+    states.into_iter().filter_map(State::file).cloned().collect()
 }
 
 /// Holds the lock only between batches, and stops if the history is dropped.

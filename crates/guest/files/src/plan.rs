@@ -104,6 +104,7 @@ fn own_obstacle(delta: &Delta, still_exists: impl Fn(&Version) -> bool) -> Optio
         return Some(match author {
             Author::Outside => Obstacle::ChangedOutside,
             Author::Branch(_) => Obstacle::ChangedByBranch,
+            Author::LaterStep => Obstacle::ChangedLater,
             Author::Overlap => Obstacle::ChangedDuringOverlap,
         });
     }

@@ -10,7 +10,7 @@ use crate::timeline::Tick;
 
 /// A moment that can be restored for as long as a clone of this is kept.
 #[derive(Clone, Debug)]
-pub struct Point(pub(crate) Arc<Moment>);
+pub struct Point(pub(crate) Arc<Moment>, Option<Arc<Moment>>);
 
 #[derive(Debug)]
 pub(crate) struct Moment {
@@ -31,6 +31,15 @@ pub(crate) struct Registry {
 }
 
 impl Point {
+    /// The same moment, but a restore to it takes back only what was written up to `end`.
+    pub fn until(&self, end: &Self) -> Self {
+        Self(self.0.clone(), Some(end.0.clone()))
+    }
+
+    pub(crate) fn end(&self) -> Option<Tick> {
+        self.1.as_ref().map(|end| end.tick)
+    }
+
     pub(crate) fn new(
         registry: &Arc<Mutex<Registry>>,
         tick: Tick,
@@ -38,7 +47,7 @@ impl Point {
         pins: Vec<Arc<Pin>>,
     ) -> Self {
         *lock(registry).live.entry(tick).or_default() += 1;
-        Self(Arc::new(Moment { tick, is_early, pins, registry: registry.clone() }))
+        Self(Arc::new(Moment { tick, is_early, pins, registry: registry.clone() }), None)
     }
 }
 

@@ -35,6 +35,8 @@ pub struct Restored {
     pub left_alone: Vec<(PathBuf, Obstacle)>,
     /// The folder that holds what was replaced or removed.
     pub set_aside: Option<PathBuf>,
+    /// Files that were left alone and whose earlier versions were set aside, with the folder.
+    pub earlier: Option<(Vec<PathBuf>, PathBuf)>,
 }
 
 /// The disk space that a restore takes while it runs.

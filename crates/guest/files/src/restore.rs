@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use rustix::fs::OFlags;
 use rustix::process::{Flock, FlockType, fcntl_getlk};
+use takeback_shared::set_aside::Original;
 use takeback_wire::Unavailable;
 
 use crate::journal::{Journal, Prior};
@@ -48,6 +49,37 @@ pub(crate) fn apply(
     discarded?;
     restore.remove_temporaries();
     Ok(outcome.map(|()| set_aside)?)
+}
+
+/// Sets aside versions that only the history has, and returns their names and their folder. Further
+/// versions of one file, which must follow the first, are numbered.
+pub(crate) fn set_aside_versions(
+    tracker: &mut Tracker,
+    versions: &[(Name, Arc<Version>)],
+) -> io::Result<Option<(Vec<PathBuf>, PathBuf)>> {
+    if versions.is_empty() {
+        return Ok(None);
+    }
+    let mut named = Vec::new();
+    for of_one_file in versions.chunk_by(|one, other| one.0 == other.0) {
+        for (age, (name, version)) in of_one_file.iter().enumerate() {
+            let mut name = name.as_os_str().to_owned();
+            if age > 0 {
+                name.push(format!(".~{age}~"));
+            }
+            named.push((PathBuf::from(name), version));
+        }
+    }
+    let keep = tracker.set_aside.clone();
+    let folder = keep(&mut named.iter().map(|(name, version)| {
+        let place = tracker.scratch.fresh_name()?;
+        let mut file = tracker.root.create(&place)?;
+        tracker.root.remove(&place)?;
+        version.content.write_to(&file).map_err(at(name))?;
+        io::Seek::rewind(&mut file)?;
+        Ok((name.clone(), Original::File(file)))
+    }))?;
+    Ok(Some((named.into_iter().map(|(name, _)| name).collect(), folder)))
 }
 
 /// What `apply` would take, at most. Nothing is freed before the end.

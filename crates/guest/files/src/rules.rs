@@ -21,6 +21,11 @@ pub(crate) fn is_invisible(path: &Path) -> bool {
         || name.starts_with(b".jupyter_ystore.db")
 }
 
+/// Whether this is the name under which the notebook tools write a notebook, before they rename it.
+pub(crate) fn is_notebook_draft(name: &OsStr) -> bool {
+    name.as_bytes().starts_with(b".takeback-save-")
+}
+
 /// Folders whose existence is recorded, and whose contents are not.
 pub(crate) fn is_opaque(folder: &Path) -> bool {
     let name = folder.file_name().and_then(OsStr::to_str);

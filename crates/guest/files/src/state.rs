@@ -44,6 +44,11 @@ impl State {
         }
     }
 
+    /// Whether nothing stands here, or an empty file.
+    pub(crate) fn is_blank(&self) -> bool {
+        *self == Self::Absent || self.file().is_some_and(|file| file.size == 0)
+    }
+
     /// Whether the two are the same apart from times and inode numbers.
     pub(crate) fn looks_like(&self, other: &Self) -> bool {
         match (self, other) {

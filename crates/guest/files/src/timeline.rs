@@ -1,10 +1,11 @@
 //! The tree as it is now, and who changed what when. No I/O.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Bound;
 use std::path::Path;
 
 use crate::Branch;
+use crate::rules::database_of;
 use crate::state::{Name, State};
 
 /// Counts the looks at the tree. The state at a tick includes the changes made at that tick.
@@ -16,6 +17,8 @@ pub(crate) enum Author {
     /// Several branches were running cells, and the kernel does not say which one wrote.
     Overlap,
     Outside,
+    /// The branch itself, after the steps that are being taken back. Only a [`Delta`] says this.
+    LaterStep,
 }
 
 #[derive(Default)]
@@ -65,7 +68,7 @@ impl Timeline {
     pub(crate) fn record(&mut self, name: &Name, before: State, tick: Tick, author: Author) {
         let edits = self.edits.entry(name.clone()).or_default();
         let tick = edits.last().map_or(tick, |last| last.tick.max(tick));
-        edits.push(Edit { began: tick, tick, author, before });
+        edits.push(Edit { began: tick, tick, first_author: author, author, before });
         self.by_tick.entry(tick).or_default().insert(name.clone());
     }
 
@@ -80,20 +83,73 @@ impl Timeline {
 
     /// In path order.
     pub(crate) fn deltas(&self, tick: Tick, branch: Branch) -> Vec<Delta> {
-        let delta = |name: &Name| {
-            let edits = &self.edits[name];
-            let edits = &edits[edits.partition_point(|edit| edit.tick <= tick)..];
-            let foreign = edits.iter().rposition(|edit| edit.author != Author::Branch(branch));
-            let own = edits.get(foreign.map_or(0, |index| index + 1));
-            Delta {
-                name: name.clone(),
-                now: self.get(name).clone(),
-                then: own.unwrap_or(&edits[0]).before.clone(),
-                own_since: own.map(|edit| edit.began),
-                foreign: foreign.map(|index| (edits[index].tick, edits[index].author)),
-            }
-        };
+        let delta = |name| self.delta(name, self.edits_after(name, tick), branch);
         self.changed_after(tick).into_iter().map(delta).collect()
+    }
+
+    /// The deltas of what `branch` changed between two ticks, and of the databases that this is
+    /// part of. A change since `until` counts as someone else's, whoever made it.
+    pub(crate) fn deltas_until(&self, tick: Tick, until: Tick, branch: Branch) -> Vec<Delta> {
+        let (mut deltas, mut databases) = (Vec::new(), HashSet::new());
+        let modified = |state: &State| state.file().map(|file| file.modified);
+        for name in self.changed_after(tick) {
+            let edits = self.edits_after(name, tick);
+            let (early, late) = edits.split_at(edits.partition_point(|edit| edit.tick <= until));
+            let mut delta = self.delta(name, if early.is_empty() { late } else { early }, branch);
+            let left = self.at(name, until);
+            if early.is_empty() {
+                delta.then = left.clone();
+            } else if delta.own_since.is_some() && delta.then != *left {
+                databases.insert(database_of(name));
+            }
+            let is_as_left = left.looks_like(&delta.now) && modified(left) == modified(&delta.now);
+            if let Some(last) = late.last().filter(|_| early.is_empty() || !is_as_left) {
+                let is_own = last.author == Author::Branch(branch);
+                let author = if is_own { Author::LaterStep } else { last.author };
+                (delta.own_since, delta.foreign) = (None, Some((last.tick, author)));
+            }
+            deltas.push(delta);
+        }
+        deltas.retain(|delta| databases.contains(database_of(&delta.name)));
+        deltas
+    }
+
+    /// What stood at `name` before each change between two ticks that a cell of `branch` may have
+    /// made, or that left it blank. The latest comes first.
+    pub(crate) fn displaced(
+        &self,
+        name: &Name,
+        tick: Tick,
+        until: Tick,
+        branch: Branch,
+    ) -> Vec<&State> {
+        let is_cells = |author| author == Author::Branch(branch) || author == Author::Overlap;
+        let is_blank = self.get(name).is_blank();
+        let edits = self.edits_after(name, tick).iter().rev().enumerate();
+        edits
+            .filter(|(_, edit)| edit.tick <= until)
+            .filter(|(age, edit)| {
+                is_cells(edit.first_author) || is_cells(edit.author) || is_blank && *age == 0
+            })
+            .map(|(_, edit)| &edit.before)
+            .collect()
+    }
+
+    fn edits_after(&self, name: &Name, tick: Tick) -> &[Edit] {
+        let edits = &self.edits[name];
+        &edits[edits.partition_point(|edit| edit.tick <= tick)..]
+    }
+
+    fn delta(&self, name: &Name, edits: &[Edit], branch: Branch) -> Delta {
+        let foreign = edits.iter().rposition(|edit| edit.author != Author::Branch(branch));
+        let own = edits.get(foreign.map_or(0, |index| index + 1));
+        Delta {
+            name: name.clone(),
+            now: self.get(name).clone(),
+            then: own.unwrap_or(&edits[0]).before.clone(),
+            own_since: own.map(|edit| edit.began),
+            foreign: foreign.map(|index| (edits[index].tick, edits[index].author)),
+        }
     }
 
     /// The states that were replaced, oldest first, each with the tick at which it was.
@@ -131,6 +187,7 @@ impl Timeline {
 struct Edit {
     began: Tick,
     tick: Tick,
+    first_author: Author,
     author: Author,
     before: State,
 }

@@ -119,6 +119,8 @@ impl Tracker {
         for name in pass.attribution.iter().flat_map(|attribution| attribution.paths.keys()) {
             events.paths.entry(name.clone()).or_default();
         }
+        let saved = events.paths.iter().filter(|(_, hint)| hint.is_only_saved());
+        pass.saved = saved.filter(|_| !events.overflowed).map(|(name, _)| name.clone()).collect();
         self.suspect_files(&mut pass, &events);
         if events.overflowed {
             self.visit(&mut pass, &top(), Depth::Everything);
@@ -222,6 +224,8 @@ struct Pass {
     tick: Tick,
     author: Author,
     attribution: Option<Attribution>,
+    /// Paths that only the notebook tools wrote.
+    saved: HashSet<Name>,
     blind_spots: Vec<BlindSpot>,
     is_first: bool,
     has_changes: bool,
@@ -247,6 +251,7 @@ impl Pass {
             tick,
             author,
             attribution: None,
+            saved: HashSet::new(),
             blind_spots: Vec::new(),
             is_first: false,
             has_changes: false,
@@ -265,6 +270,7 @@ impl Pass {
             (_, Some(attribution)) if attribution.paths.contains_key(name) => {
                 (self.tick, attribution.author)
             }
+            _ if self.saved.contains(name) => (self.tick, Author::Outside),
             _ => (self.tick, self.author),
         }
     }

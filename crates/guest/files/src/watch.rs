@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 
+use crate::rules::is_notebook_draft;
 use crate::stamp::Inode;
 use crate::state::Name;
 
@@ -27,6 +28,8 @@ pub(crate) struct Watcher {
     targets: HashMap<i32, Target>,
     folders: HashMap<Name, i32>,
     files: HashMap<Inode, i32>,
+    /// Pairs the two events of the latest rename of a notebook's draft.
+    save_cookie: Option<u32>,
     /// Folders with no watch, which have to be listed each time.
     pub(crate) polled: BTreeSet<Name>,
     pub(crate) events: Events,
@@ -52,6 +55,16 @@ pub(crate) struct Hint {
     pub(crate) written: bool,
     /// Closed after being open for writing, which is all that a mapping shows.
     pub(crate) closed: bool,
+    /// The notebook tools put a file here.
+    pub(crate) saved: bool,
+    /// Something else wrote, replaced or removed it.
+    pub(crate) touched: bool,
+}
+
+impl Hint {
+    pub(crate) fn is_only_saved(self) -> bool {
+        self.saved && !self.touched
+    }
 }
 
 impl Watcher {
@@ -65,6 +78,7 @@ impl Watcher {
             targets: HashMap::new(),
             folders: HashMap::new(),
             files: HashMap::new(),
+            save_cookie: None,
             polled: BTreeSet::new(),
             events: Events::default(),
             held: Default::default(),
@@ -134,7 +148,7 @@ impl Watcher {
             match reader.next() {
                 Ok(event) => {
                     let child = event.file_name().map(|name| OsStr::from_bytes(name.to_bytes()));
-                    self.note(event.wd(), event.events(), child);
+                    self.note(event.wd(), event.events(), event.cookie(), child);
                 }
                 Err(Errno::INTR) => {}
                 Err(error) => {
@@ -151,7 +165,7 @@ impl Watcher {
         mem::take(&mut self.events)
     }
 
-    fn note(&mut self, watch: i32, flags: ReadFlags, child: Option<&OsStr>) {
+    fn note(&mut self, watch: i32, flags: ReadFlags, cookie: u32, child: Option<&OsStr>) {
         let events = &mut self.events;
         events.overflowed |= flags.contains(ReadFlags::QUEUE_OVERFLOW);
         events.opened |= flags == ReadFlags::CLOSE_WRITE;
@@ -177,6 +191,14 @@ impl Watcher {
             None => return,
         };
         events.short_lived |= hint.replaced && flags.contains(ReadFlags::DELETE);
+        if flags.contains(ReadFlags::MOVED_FROM) && child.is_some_and(is_notebook_draft) {
+            self.save_cookie = Some(cookie);
+        }
+        let is_save = flags.contains(ReadFlags::MOVED_TO) && self.save_cookie == Some(cookie);
+        let moved = ReadFlags::MOVED_FROM | ReadFlags::MOVED_TO;
+        let changes = ReadFlags::MODIFY | ReadFlags::CREATE | ReadFlags::DELETE | moved;
+        hint.saved |= is_save;
+        hint.touched |= !is_save && flags.intersects(changes);
         hint.written |= flags.contains(ReadFlags::MODIFY);
         hint.closed |= flags.contains(ReadFlags::CLOSE_WRITE);
         hint.replaced |= flags.intersects(

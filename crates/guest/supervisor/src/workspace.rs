@@ -26,7 +26,7 @@ impl Workspace {
         if fs::metadata(&resolved).is_ok_and(|found| !found.is_file()) {
             return Err(not_a_file(path));
         }
-        let opened = Opened::new(&resolved).map_err(|error| failed(path, &error))?;
+        let opened = Opened::new(&resolved).map_err(|error| failed(path, Access::Read, &error))?;
         self.confirm(&opened, path, Access::Read).map(|()| opened.file)
     }
 
@@ -35,8 +35,8 @@ impl Workspace {
         let top = self.judge(path, Access::Read)?;
         let (mut names, mut folders) = (Vec::new(), vec![top.clone()]);
         while let Some(folder) = folders.pop().filter(|_| names.len() < limit) {
-            for entry in fs::read_dir(folder).map_err(|error| failed(path, &error))? {
-                let inner = entry.map_err(|error| failed(path, &error))?.path();
+            for entry in fs::read_dir(folder).map_err(|error| failed(path, Access::Read, &error))? {
+                let inner = entry.map_err(|error| failed(path, Access::Read, &error))?.path();
                 if !inner.symlink_metadata().is_ok_and(|found| found.is_dir()) {
                     names.push(inner.strip_prefix(&top).unwrap_or(&inner).display().to_string());
                 } else if inner != self.root.join(".takeback") {
@@ -64,16 +64,20 @@ impl Workspace {
     }
 
     pub(super) fn remove(&self, path: &str) -> Result<(), Refusal> {
-        self.open(path)?;
+        let found = fs::metadata(self.judge(path, Access::Delete)?);
+        if !found.map_err(|error| failed(path, Access::Delete, &error))?.is_file() {
+            return Err(not_a_file(path));
+        }
         // A symlink is removed itself, and not what it points to.
         let named = self.join(path);
         let (Some(parent), Some(name)) = (named.parent(), named.file_name()) else {
             return Err(not_a_file(path));
         };
         let folder = resolve(parent).and_then(|parent| Opened::new(&parent));
-        let folder = folder.map_err(|error| failed(path, &error))?;
+        let folder = folder.map_err(|error| failed(path, Access::Delete, &error))?;
         self.confirm(&folder, path, Access::Delete)?;
-        fs::remove_file(folder.path.join(name)).map_err(|error| failed(path, &error))
+        fs::remove_file(folder.path.join(name))
+            .map_err(|error| failed(path, Access::Delete, &error))
     }
 
     /// The name by which the file history knows `path`.
@@ -88,7 +92,7 @@ impl Workspace {
     }
 
     fn judge(&self, path: &str, access: Access) -> Result<PathBuf, Refusal> {
-        let resolved = resolve(&self.join(path)).map_err(|error| failed(path, &error))?;
+        let resolved = resolve(&self.join(path)).map_err(|error| failed(path, access, &error))?;
         if self.allows(&resolved, access) { Ok(resolved) } else { Err(outside(path, access)) }
     }
 
@@ -113,11 +117,11 @@ fn not_a_file(path: &str) -> Refusal {
     Refusal::NotAFile { path: path.to_owned() }
 }
 
-fn failed(path: &str, error: &io::Error) -> Refusal {
+fn failed(path: &str, access: Access, error: &io::Error) -> Refusal {
     match error.kind() {
         ErrorKind::NotFound | ErrorKind::NotADirectory => {
             Refusal::FileNotFound { path: path.to_owned() }
         }
-        _ => Refusal::io(Access::Read, path, error),
+        _ => Refusal::io(access, path, error),
     }
 }

@@ -20,6 +20,7 @@ use rustix::io::Errno;
 use crate::cell::new_id;
 use crate::{Error, MAX_NOTEBOOK_BYTES, Result, Stamp, Store};
 
+/// The file history knows a save from a cell's write by this.
 const DRAFT_PREFIX: &str = ".takeback-save-";
 
 /// After this, a lock's holder is taken to be stopped. Its own save will notice ours.

@@ -63,7 +63,7 @@ impl Session {
         self.request(&request).await?.answer().await
     }
 
-    /// From now on no restore takes this file back, or names it as differing.
+    /// From now on a restore takes this notebook back only if it is missing or empty.
     pub async fn exempt_file(&self, path: &str) -> Result<()> {
         let request = Request::Exempt { path: path.to_owned() };
         self.request(&request).await?.answer().await

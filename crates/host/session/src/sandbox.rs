@@ -21,6 +21,8 @@ pub(crate) struct Sandbox {
     pub id: String,
     pub started: Started,
     pub host_workspace: Option<PathBuf>,
+    /// Holds the copies that cells can read. It is on the host whenever the workspace is.
+    pub set_aside: PathBuf,
     pub connection: Connection,
     /// For the reply of the next cell.
     pub notes: Notes,
@@ -67,7 +69,7 @@ impl Sandbox {
         let boot = Request::Boot(Box::new(Settings {
             python: guest.python,
             workspace: guest.workspace,
-            set_aside: guest.set_aside,
+            set_aside: guest.set_aside.clone(),
             environment: guest.environment,
             binds: spec.binds.clone(),
             proxy: spec.network.is_some(),
@@ -102,6 +104,7 @@ impl Sandbox {
             id,
             started,
             host_workspace,
+            set_aside: guest.set_aside.path().clone(),
             connection,
             notes,
             urgent_notes: Notes::default(),

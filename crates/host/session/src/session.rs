@@ -76,6 +76,11 @@ impl Session {
         Ok(self.sandbox().await?.host_workspace.clone())
     }
 
+    /// Where cells find the copies of files that were replaced in `/app`.
+    pub async fn set_aside_folder(&self) -> Result<PathBuf> {
+        Ok(self.sandbox().await?.set_aside.clone())
+    }
+
     /// What became of calls that were cancelled, if no cell's reply has said so yet.
     pub fn take_urgent_notes(&self) -> Vec<String> {
         self.slot

@@ -54,7 +54,8 @@ impl Branch {
                 !matches!(loss, Loss::Mapping { path } if workspace.join(path).starts_with(workspace))
             });
         } else if let Some(moment) = self.present().files.or_else(|| target.files.clone()) {
-            self.author.name_differences(moment, restored).await;
+            self.author.name_differences(moment.clone(), restored).await;
+            self.author.keep_leftover(moment).await;
         }
     }
 }

@@ -25,8 +25,7 @@ impl Branch {
         let extras = Extras { list_names: true, files, ..Extras::default() };
         if steps == 0 && files {
             self.refresh().await?;
-            self.require_room_for_files(&self.present()).await?;
-            return self.go_back(self.present(), extras).await;
+            return self.take_back_leftover(extras).await;
         }
         if steps == 0 {
             return Err(Refusal::NoStepsGiven);
@@ -47,6 +46,22 @@ impl Branch {
         let index = self.states.steps().len().saturating_sub(steps);
         self.states.steps().truncate(index);
         self.go_back(target, extras).await
+    }
+
+    /// Takes back the files that the last crash or restore left, though steps may have followed.
+    async fn take_back_leftover(&mut self, extras: Extras) -> Result<Restored, Refusal> {
+        let mut target = self.present();
+        let leftover = self.author.leftover(target.files.clone()).await;
+        target.files = leftover.clone().or(target.files);
+        self.require_room_for_files(&target).await?;
+        let restored = self.go_back(target, extras).await?;
+        if leftover.is_none() {
+            self.author.forget_restored_leftovers().await;
+        } else {
+            self.author.finish_leftover(&restored.files);
+            self.states.set_present(self.states.present_with_files().await);
+        }
+        Ok(restored)
     }
 
     pub(crate) async fn restore(

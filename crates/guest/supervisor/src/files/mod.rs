@@ -13,10 +13,12 @@ use takeback_files::{History, Options};
 pub(super) use takeback_files::{Point as FilePoint, SetAside};
 use takeback_shared::lock;
 use takeback_wire::{
-    FileChanges, FileNote, Link, Loss, Restored, Settings, Shortfall, Unavailable,
+    FileChanges, FileNote, Link, Loss, Obstacle, Restored, Settings, Shortfall, Unavailable,
 };
 
 use super::processes::{Processes, children};
+
+const MAX_LEFTOVERS: usize = 20;
 
 pub(super) struct Files {
     pub set_aside: SetAside,
@@ -36,6 +38,8 @@ pub(super) struct Author {
     files: Rc<Files>,
     id: u64,
     is_writing: bool,
+    /// The changes that crashes and restores of memory alone have left, oldest first.
+    leftovers: Vec<FilePoint>,
 }
 
 impl Files {
@@ -59,7 +63,7 @@ impl Files {
     }
 
     pub(super) fn author(self: &Rc<Self>, id: u64) -> Author {
-        Author { files: self.clone(), id, is_writing: false }
+        Author { files: self.clone(), id, is_writing: false, leftovers: Vec::new() }
     }
 
     pub(super) async fn now(&self) -> FilePoint {
@@ -154,6 +158,49 @@ impl Author {
                 [FileNote::NotTakenBack(cause)].into_iter().chain(shortfall).collect()
             }
         }
+    }
+
+    /// Keeps the changes since `moment` within reach, whatever steps follow.
+    pub(super) async fn keep_leftover(&mut self, moment: FilePoint) {
+        if self.has_changes(moment.clone()).await {
+            let leftover = moment.until(&self.files.now().await);
+            if self.leftovers.len() == MAX_LEFTOVERS {
+                self.leftovers.remove(0);
+            }
+            self.leftovers.push(leftover);
+        }
+    }
+
+    /// The latest leftover that is still there, unless the files differ from `present` itself.
+    pub(super) async fn leftover(&mut self, present: Option<FilePoint>) -> Option<FilePoint> {
+        if let Some(present) = present
+            && self.has_changes(present).await
+        {
+            return None;
+        }
+        self.forget_restored_leftovers().await;
+        self.leftovers.last().cloned()
+    }
+
+    /// Forgets the latest leftover, unless `notes` say that another try could do better.
+    pub(super) fn finish_leftover(&mut self, notes: &[FileNote]) {
+        let may_pass = |note: &FileNote| {
+            matches!(note, FileNote::NotTakenBack(_) | FileNote::LeftAlone(Obstacle::Locked, _))
+        };
+        self.leftovers.pop_if(|_| !notes.iter().any(may_pass));
+    }
+
+    pub(super) async fn forget_restored_leftovers(&mut self) {
+        while let Some(last) = self.leftovers.last().cloned()
+            && !self.has_changes(last).await
+        {
+            self.leftovers.pop();
+        }
+    }
+
+    async fn has_changes(&self, moment: FilePoint) -> bool {
+        let id = self.id;
+        self.files.inline_if_quiet(move |history| history.has_changes(id, &moment)).await
     }
 
     /// Adds the files that differ from `moment` to what was not restored.

@@ -16,7 +16,7 @@ pub(super) fn coverage(Coverage { gaps, off, recovered }: Coverage, budget: u64)
 }
 
 pub(super) fn restored(restored: Restored) -> Vec<FileNote> {
-    let Restored { taken_back, partly, new_owner, left_alone, set_aside } = restored;
+    let Restored { taken_back, partly, new_owner, left_alone, set_aside, earlier } = restored;
     let mut notes = Vec::new();
     if !taken_back.is_empty() {
         let (changes, more) = changes(&taken_back);
@@ -34,6 +34,7 @@ pub(super) fn restored(restored: Restored) -> Vec<FileNote> {
     notes.extend(
         by_reason(left_alone).map(|(obstacle, paths)| FileNote::LeftAlone(obstacle, paths)),
     );
+    notes.extend(earlier.map(|(names, folder)| FileNote::EarlierVersions(paths(&names), folder)));
     notes.extend(set_aside.map(FileNote::SetAside));
     notes
 }

@@ -54,7 +54,9 @@ pub(crate) fn sentence(note: &FileNote) -> String {
         }
         FileNote::LeftAlone(obstacle, paths) => {
             let reason = match obstacle {
-                Obstacle::ChangedOutside => "changed from outside, between cells",
+                Obstacle::ChangedOutside => "changed from outside or by background work",
+                Obstacle::ChangedLater => "changed by a later step",
+                Obstacle::Notebook => "a notebook that a cell or a person wrote while a cell ran",
                 Obstacle::ChangedByBranch => "changed by another branch",
                 Obstacle::ChangedDuringOverlap => "changed while another branch ran a cell too",
                 Obstacle::Locked => "locked by another process",
@@ -68,6 +70,9 @@ pub(crate) fn sentence(note: &FileNote) -> String {
             format!("Left alone: {} ({reason}).", names(paths))
         }
         FileNote::SetAside(folder) => place("What was replaced or removed", Some(folder)),
+        FileNote::EarlierVersions(paths, folder) => {
+            place(&format!("What {} held before", names(paths)), Some(folder))
+        }
         FileNote::NotTakenBack(cause) => {
             format!("Files were not taken back: {}.", no_history(cause))
         }

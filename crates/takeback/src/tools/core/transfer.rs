@@ -34,6 +34,9 @@ pub(super) async fn download_file(
     call.host.files.check_target(&local_path)?;
     let mut download = call.session.download(&relpath, 0, None).await?;
     let mut target = call.host.files.replace(&local_path)?;
+    if let Some(workspace) = call.session.host_workspace().await? {
+        target.share_copy(&workspace, call.session.set_aside_folder().await?);
+    }
     let (total, mut received) = (download.info.size, 0);
     while let Some(bytes) = download.next().await? {
         target.write(&bytes)?;
