@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -83,14 +83,19 @@ class Agent:
         server = psutil.Process(self.pid)
         return [server, *server.children(recursive=True)]
 
-    def kernels(self) -> list[psutil.Process]:
-        """The live ones. A snapshot is among them for its first moment."""
+    def find(self, is_wanted: Callable[[psutil.Process], bool]) -> list[psutil.Process]:
+        """Among the processes, any of which may exit while it is looked at."""
         found = []
         for each in self.processes():
             with suppress(psutil.NoSuchProcess):
-                if each.name() == "takeback-kernel" and each.status() != psutil.STATUS_ZOMBIE:
-                    found.append(each)
+                found += [each] if is_wanted(each) else []
         return found
+
+    def kernels(self) -> list[psutil.Process]:
+        """The live ones. A snapshot is among them for its first moment."""
+        return self.find(
+            lambda each: each.name() == "takeback-kernel" and each.status() != psutil.STATUS_ZOMBIE
+        )
 
 
 @contextmanager

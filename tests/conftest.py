@@ -94,3 +94,10 @@ def eventually(check, seconds=30):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
     return result
+
+
+def bring_down(agent, workspace):
+    """Lets go the background work that waits for the file `go`, and waits until Python has ended."""
+    (kernel,) = eventually(lambda: len(found := agent.kernels()) == 1 and found)
+    (workspace / "go").touch()
+    eventually(lambda: not kernel.is_running())

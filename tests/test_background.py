@@ -4,7 +4,7 @@ import os
 import re
 
 import pytest
-from conftest import eventually
+from conftest import bring_down, eventually
 
 PRELUDE = """
 import asyncio, ctypes, os, re, sys, threading, time
@@ -50,13 +50,6 @@ def agent(launch):
 def lines(workspace):
     log = workspace / "log"
     return log.read_text().split() if log.exists() else []
-
-
-def bring_down(agent, workspace):
-    """Lets the culprit go, and waits until Python has ended."""
-    (kernel,) = eventually(lambda: len(found := agent.kernels()) == 1 and found)
-    (workspace / "go").touch()
-    eventually(lambda: not kernel.is_running())
 
 
 def is_at_rest(agent):

@@ -32,14 +32,6 @@ def stopped(processes):
         send(signal.SIGCONT)
 
 
-def processes(agent, is_wanted):
-    found = []
-    for each in agent.processes():
-        with suppress(psutil.NoSuchProcess):
-            found += [each] if is_wanted(each) else []
-    return found
-
-
 def test_a_cell_gets_its_answer_after_the_server_was_stopped(launch, workspace):
     agent = launch("--heartbeat-timeout", HEARTBEAT)
     agent.run("kept = 1")
@@ -74,7 +66,7 @@ def test_a_silent_sandbox_is_ended_though_the_client_gives_up_on_each_call_soone
             return call.result(timeout=HEARTBEAT - 1)
         call.cancel()
 
-    [silent] = processes(agent, lambda each: each.cmdline()[1:2] == ["supervisor"])
+    [silent] = agent.find(lambda each: each.cmdline()[1:2] == ["supervisor"])
     with stopped([silent]):
         eventually(is_answered_soon, seconds=90)
         eventually(lambda: not silent.is_running())
@@ -108,7 +100,7 @@ def test_a_restore_that_was_cancelled_too_late_is_told_by_the_next_reply(
     agent = launch("--audit-log", audit)
     agent.run("from pathlib import Path; x = 'old'; Path('x.txt').write_text(x)")
     agent.ok("save_snapshot", name="old")
-    snapshots = processes(agent, lambda each: each.name() == "takeback-frozen")
+    snapshots = agent.find(lambda each: each.name() == "takeback-frozen")
     agent.run("x = 'new'; Path('x.txt').write_text(x); Path('extra.txt').touch()")
 
     # The files go back first. The restore then waits for a snapshot that cannot wake yet.

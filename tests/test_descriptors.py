@@ -133,7 +133,7 @@ def test_subprocesses_are_ended_and_count_as_killed(agent):
     reply = agent.crash()
     assert "3 subprocesses were ended" in reply and "returncode 255" not in reply
     assert agent.run("sleeper.wait(), done.wait(), await other.wait()", timeout=20) == "(-9, 1, -9)"
-    assert "sleep" not in [each.name() for each in agent.processes()]
+    assert not agent.find(lambda each: each.name() == "sleep")
 
 
 def test_a_timeout_stops_the_cells_command_and_spares_an_earlier_one(agent):

@@ -192,7 +192,7 @@ def _paused_supervisor(agent, in_docker):
         process = psutil.Process(int(docker("inspect", "--format", "{{.State.Pid}}", name)))
         pause, resume = (partial(docker, "kill", f"--signal={it}", name) for it in ("STOP", "CONT"))
     else:
-        [process] = filter(_is_supervisor, agent.processes())
+        [process] = agent.find(_is_supervisor)
         pause, resume = process.suspend, process.resume
     pause()
     try:

@@ -28,7 +28,8 @@ def test_a_branch_is_lost_with_its_sandbox_and_so_is_a_call_that_waited_in_it(ag
     running = agent.start("execute_ipython_cell", code=code, session=branch)
     eventually((workspace / "started").exists)
     waiting = agent.start("execute_ipython_cell", code="open('ran', 'w')", session=branch)
-    next(each for each in agent.processes() if each.cmdline()[1:2] == ["supervisor"]).kill()
+    [supervisor] = agent.find(lambda each: each.cmdline()[1:2] == ["supervisor"])
+    supervisor.kill()
 
     assert "The sandbox has ended" in running.result().text
     assert f"The branch '{branch}' went with its sandbox" in waiting.result().text

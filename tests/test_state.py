@@ -1,10 +1,9 @@
 """No cell costs more than itself."""
 
 import os
-import time
 
 import pytest
-from conftest import eventually
+from conftest import bring_down, eventually
 
 
 def test_state_lasts_from_cell_to_cell(agent):
@@ -202,9 +201,7 @@ def test_reset_clears_variables_and_imports_and_keeps_files(agent, workspace):
 def test_background_work_that_would_crash_again_is_stopped(agent, workspace, start, stopped):
     agent.run(f"import asyncio, os, threading, time\n{start}")
     agent.run("kept = 1")
-    (kernel,) = (each for each in agent.processes() if each.name() == "takeback-kernel")
-    (workspace / "go").touch()
-    eventually(lambda: not kernel.is_running())
+    bring_down(agent, workspace)
     reply = agent.ok("execute_ipython_cell", code="await asyncio.sleep(0.3); kept")
     assert reply.text == "1" and stopped in reply.notes
     agent.crash()
@@ -224,14 +221,12 @@ def test_a_crash_between_cells_is_reported_by_the_next(agent, workspace):
     agent.run(
         "import ctypes, os, threading, time\nx = 1\n"
         "def later():\n"
-        "    while not os.path.exists('now'): time.sleep(0.01)\n"
-        "    os.remove('now'); ctypes.string_at(0)\n"
+        "    while not os.path.exists('go'): time.sleep(0.01)\n"
+        "    os.remove('go'); ctypes.string_at(0)\n"
         "threading.Thread(target=later).start()"
     )
     agent.run("pass")
-    (workspace / "now").touch()
-    eventually(lambda: all(each.name() != "takeback-kernel" for each in agent.processes()))
-    time.sleep(0.1)
+    bring_down(agent, workspace)
     reply = agent.ok("execute_ipython_cell", code="x")
     assert reply.text == "1"
     assert "Between cells" in reply.notes and "SIGSEGV" in reply.notes

@@ -1,9 +1,10 @@
 """Threads come back with a restore."""
 
-import time
 
 import pytest
 from conftest import eventually
+
+from bench.soak import resources
 
 WORKLOADS = {
     "polars": (
@@ -158,11 +159,8 @@ def test_a_thousand_restores_while_threads_come_and_go(launch):
             agent.run("advance()")
             agent.run("lost = 1")
             assert "Not restored" not in agent.ok("undo").text
-        time.sleep(0.5)
-        processes = agent.processes()
-        descriptors = sum(each.num_fds() for each in processes)
-        memory = sum(each.memory_full_info().pss for each in processes)
-        return len(processes), descriptors, memory
+        processes, descriptors, _, kilobytes = resources(agent)
+        return processes, descriptors, kilobytes << 10
 
     early, late = rounds(100), rounds(900)
     assert late[:2] == early[:2]

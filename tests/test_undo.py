@@ -160,7 +160,7 @@ def test_a_branch_starts_from_a_snapshot_and_can_be_closed_mid_cell(agent, works
     eventually((workspace / "on").exists)
     agent.ok("close_session", session=branch)
     assert "closed" in busy.result().text
-    eventually(lambda: [each.name() for each in agent.processes()].count("takeback-kernel") == 1)
+    eventually(lambda: len(agent.kernels()) == 1)
     assert agent.run("x") == "2"
 
 
