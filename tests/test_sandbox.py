@@ -203,8 +203,7 @@ def _paused_supervisor(agent, in_docker):
 
 
 def _is_supervisor(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.cmdline()[1:] == ["supervisor"]
+    return process.cmdline()[1:] == ["supervisor"]
 
 
 def _container(agent):

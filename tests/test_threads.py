@@ -1,6 +1,5 @@
 """Threads come back with a restore."""
 
-
 import pytest
 from conftest import eventually
 
