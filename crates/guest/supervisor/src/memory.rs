@@ -3,9 +3,11 @@
 mod segments;
 
 use std::collections::HashSet;
+use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
-use procfs::process::{FDTarget, MMapPath, MemoryMap, Process};
+use procfs::process::{MMapPath, MemoryMap, Process};
 
 pub(crate) use self::segments::Segments;
 
@@ -138,9 +140,11 @@ impl Usage {
 
 /// The size of the files from `memfd_create` that it has open, and whose inodes are not `counted`.
 fn memory_files(pid: i32, counted: &mut HashSet<u64>) -> u64 {
-    let descriptors = Process::new(pid).and_then(|process| process.fd()).into_iter().flatten();
-    let files = descriptors.flatten().filter(|each| matches!(each.target, FDTarget::MemFD(_)));
-    let files = files.flat_map(|each| std::fs::metadata(format!("/proc/{pid}/fd/{}", each.fd)));
+    // `Process::fd` takes four system calls for each descriptor, where one will do.
+    let links = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    let is_memfd = |target: PathBuf| target.to_string_lossy().starts_with("/memfd:");
+    let links = links.map(|link| link.path()).filter(|link| link.read_link().is_ok_and(is_memfd));
+    let files = links.flat_map(fs::metadata);
     files.filter(|file| counted.insert(file.ino())).map(|file| file.blocks() * 512).sum()
 }
 

@@ -4,6 +4,7 @@ import io
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 # Bound now, because a cell may patch these.
@@ -12,7 +13,7 @@ _write, _set_blocking = os.write, os.set_blocking
 
 def install(write_error: Callable[[bytes], None]) -> None:
     """Nothing is buffered, so a crash loses nothing that was printed."""
-    stdout = _Raw("<stdout>", 1, lambda data: write_all(1, data))
+    stdout = _Raw("<stdout>", 1, partial(write_all, 1))
     for name, raw in (("stdout", stdout), ("stderr", _Raw("<stderr>", 2, write_error))):
         stream = _Text(raw, encoding="utf-8", errors="replace", write_through=True)
         setattr(sys, name, stream)
