@@ -37,7 +37,7 @@ class Kernel:
         self.background = Background(link.control.fileno())
         self.shell = Shell.start(link, self.background)
         self.pid = _getpid()
-        self.has_rehearsed = False
+        self.has_rehearsed = self.is_learning = False
         self.is_throwaway = False
         # Came with the command: the channel of the snapshot to take, unless the command takes it.
         self.descriptor: int | None = None
@@ -92,10 +92,7 @@ class Kernel:
         """Learns which pages a cell writes. The first time, it fills Python's caches instead."""
         for _ in range(1 if self.has_rehearsed else 10):
             self.shell.rehearse()
-        if self.has_rehearsed:
-            snapshot.learn_hot_pages()
-            self.shell.forget_rehearsals()
-        self.has_rehearsed = True
+        self.is_learning, self.has_rehearsed = self.has_rehearsed, True
         return {}, b""
 
     def call(self, function: str, arguments: Message, in_fork: bool) -> Answer:
@@ -140,6 +137,11 @@ class Kernel:
 
     def freeze(self, channel: int) -> bool:
         """Returns False in this process, and later True in each clone."""
+        if self.is_learning:
+            # Only now, so that the pages written in answering are among them.
+            self.is_learning = False
+            snapshot.learn_hot_pages()
+            self.shell.forget_rehearsals()
         link, notes = self.link, recovery.note()
         has_tasks = self.background.has_tasks()
         woken = snapshot.freeze(channel, link.control.fileno(), link.output, has_tasks)
