@@ -46,6 +46,8 @@ pub(super) struct Ready {
 pub(super) struct Freezer {
     all: RefCell<Vec<Weak<Frozen>>>,
     processes: Rc<Processes>,
+    /// The next snapshot's channel, made ahead so that a cell need not wait for it.
+    spare: Cell<Option<(UnixDatagram, OwnedFd)>>,
 }
 
 /// Keeps a snapshot from being dropped to free memory.
@@ -53,20 +55,14 @@ pub(super) type Pin = Rc<()>;
 
 impl Freezer {
     pub(super) fn new(processes: Rc<Processes>) -> Self {
-        Self { all: RefCell::default(), processes }
+        Self { all: RefCell::default(), processes, spare: Cell::default() }
     }
 
     /// A snapshot that is yet to be taken, and the descriptor to give the kernel for it.
     pub(super) fn prepare(&self) -> io::Result<(Rc<Frozen>, OwnedFd)> {
-        let (ours, theirs) = rustix::net::socketpair(
-            AddressFamily::UNIX,
-            SocketType::SEQPACKET,
-            SocketFlags::CLOEXEC,
-            None,
-        )?;
-        rustix::io::ioctl_fionbio(&ours, true)?;
+        let (channel, theirs) = self.spare.take().map_or_else(new_channel, Ok)?;
         let frozen = Rc::new(Frozen {
-            channel: UnixDatagram::from_std(ours.into())?,
+            channel,
             ready: OnceCell::new(),
             processes: self.processes.clone(),
             waking: Mutex::new(()),
@@ -83,6 +79,10 @@ impl Freezer {
             oldest.release();
         }
         Ok((frozen, theirs))
+    }
+
+    pub(super) fn keep_a_spare_channel(&self) {
+        self.spare.set(self.spare.take().or_else(|| new_channel().ok()));
     }
 
     /// Those that have been taken and are still there.
@@ -190,6 +190,18 @@ pub(super) fn send_with(
         rights.push(SendAncillaryMessage::ScmRights(descriptors));
     }
     Ok(rustix::net::sendmsg(socket, &[IoSlice::new(bytes)], &mut rights, SendFlags::NOSIGNAL)?)
+}
+
+/// Our end, and the kernel's.
+fn new_channel() -> io::Result<(UnixDatagram, OwnedFd)> {
+    let (ours, theirs) = rustix::net::socketpair(
+        AddressFamily::UNIX,
+        SocketType::SEQPACKET,
+        SocketFlags::CLOEXEC,
+        None,
+    )?;
+    rustix::io::ioctl_fionbio(&ours, true)?;
+    Ok((UnixDatagram::from_std(ours.into())?, theirs))
 }
 
 fn parse_ready(message: &[u8]) -> Result<Ready, SnapshotError> {

@@ -115,6 +115,7 @@ impl Watchdog {
     async fn run(self: Rc<Self>) {
         loop {
             self.enforce().await;
+            self.freezer.keep_a_spare_channel();
             if self.watches.get() == 0 && self.sampler.borrow().is_idle {
                 self.is_sleeping.set(true);
                 let _ = tokio::time::timeout(IDLE_PAUSE, self.alert.notified()).await;

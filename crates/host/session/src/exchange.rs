@@ -87,6 +87,17 @@ impl Exchange {
         }
     }
 
+    /// Closing wakes the guest, so it waits until the tasks that send the reply have had their turn.
+    pub(crate) fn close_after_reply(&mut self) {
+        let channel = self.channel.take();
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn(async move {
+                tokio::task::yield_now().await;
+                drop(channel);
+            });
+        }
+    }
+
     /// Sends a last request in the background, and waits there until the guest has acted on it.
     pub(crate) fn close_with(&mut self, request: Request) {
         let Some((mut channel, permit)) = self.channel.take() else { return };

@@ -122,7 +122,9 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        if !self.is_answered {
+        if self.is_answered {
+            self.exchange.close_after_reply();
+        } else {
             self.branch.has_cancelled.store(true, Ordering::Relaxed);
             self.exchange.close_with(Request::Cancel { job: self.job });
         }

@@ -35,8 +35,19 @@ impl Segments {
     }
 
     fn list(&self) -> Vec<Shm> {
-        let Some(mut file) = self.0.as_ref() else { return Vec::new() };
+        let Some(mut file) = self.0.as_ref().filter(|_| may_be_any()) else { return Vec::new() };
         let _ = file.rewind();
         SharedMemorySegments::from_read(file).map(|all| all.0).unwrap_or_default()
     }
+}
+
+/// Each cell waits for this question, and the list in `/proc` is slower to answer it.
+#[allow(unsafe_code, reason = "rustix does not wrap System V calls")]
+fn may_be_any() -> bool {
+    const SHM_INFO: i32 = 14;
+    // Room for a `struct shm_info`, whose first field is the number of segments.
+    let mut info = [0i32; 32];
+    // SAFETY: this command writes a `struct shm_info`, which is smaller than the buffer.
+    let result = unsafe { libc::syscall(libc::SYS_shmctl, 0, SHM_INFO, info.as_mut_ptr()) };
+    result < 0 || info[0] > 0
 }
