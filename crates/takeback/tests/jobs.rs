@@ -90,7 +90,9 @@ impl Guest {
             python: Path::new(env!("CARGO_MANIFEST_DIR")).join("../../.venv/bin/python"),
             workspace: guest.workspace.path().to_owned(),
             preload_timeout: Duration::from_secs(120),
+            home: "/nowhere".into(),
             snapshots: true,
+            awaits_resume: false,
             limits: serde_json::from_value(json!({
                 "memory_bytes": 1 << 30, "processes": 100, "output_characters": 1000,
                 "undo_steps": 5, "file_history_bytes": 0,

@@ -20,6 +20,7 @@ mod output;
 pub mod plan;
 mod refusal;
 mod request;
+pub mod saved;
 pub mod set_aside;
 mod state;
 pub mod stdio;
@@ -35,6 +36,7 @@ pub use outcome::*;
 pub use output::*;
 pub use refusal::*;
 pub use request::*;
+pub use saved::Digest;
 pub use state::*;
 
 /// Raise it with any change to a message. Version 0 had no [`Hello`].

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::saved::SaveError;
 use crate::{Failure, Label, Shortfall, SnapshotError};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -72,6 +73,7 @@ pub enum Refusal {
     },
     CopyNotStarted(SnapshotError),
     FailedInCopy(Box<Failure>),
+    Save(SaveError),
 
     FileNotFound {
         path: String,

@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::saved::Resume;
 use crate::{Overwrite, SetAsideFolder};
 
 /// The session that a sandbox starts with. Branches count up from it.
@@ -53,6 +54,10 @@ pub enum Request {
     Remove { path: String },
     /// Has restores leave a file alone from now on. Answer: `()`.
     Exempt { path: String },
+    /// Answered as in [`saved`](super::saved), with a `Summary`. `workspace` asks for a copy of `/app`.
+    SaveSession { workspace: bool },
+    /// For a sandbox that has had no job. Answered as in [`saved`](super::saved), with a `Resumed`.
+    ResumeSession(Resume),
 }
 
 /// The one message that must keep its shape in every version.
@@ -65,6 +70,8 @@ pub struct Hello {
 pub struct Settings {
     pub python: PathBuf,
     pub workspace: PathBuf,
+    /// The sandbox's own, whatever `HOME` has been set to.
+    pub home: PathBuf,
     pub set_aside: SetAsideFolder,
     /// Where cells see the other host folders that they may write to.
     pub binds: Vec<PathBuf>,
@@ -77,6 +84,8 @@ pub struct Settings {
     /// How long Python may take to start and import `preload`.
     pub preload_timeout: Duration,
     pub snapshots: bool,
+    /// Whether `ResumeSession` comes next, so that Python need not be started.
+    pub awaits_resume: bool,
     /// Whether the host's log takes lines of the level `debug`.
     pub debug: bool,
     pub limits: Limits,

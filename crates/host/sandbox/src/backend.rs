@@ -81,6 +81,7 @@ pub struct Guest {
     pub python: PathBuf,
     /// `/app`, wherever there is a mount namespace to make it so.
     pub workspace: PathBuf,
+    pub home: PathBuf,
     pub set_aside: takeback_wire::SetAsideFolder,
     /// The kernel's whole environment, but for the proxy variables.
     pub environment: BTreeMap<String, String>,

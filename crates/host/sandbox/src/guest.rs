@@ -85,6 +85,7 @@ impl Places {
         Guest {
             python: self.layer.join("bin/python"),
             workspace: workspace.to_owned(),
+            home: self.home.clone(),
             set_aside: SetAsideFolder::Pod(POD_SET_ASIDE.into()),
             environment,
         }

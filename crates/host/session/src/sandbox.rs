@@ -69,6 +69,7 @@ impl Sandbox {
         let boot = Request::Boot(Box::new(Settings {
             python: guest.python,
             workspace: guest.workspace,
+            home: guest.home,
             set_aside: guest.set_aside.clone(),
             environment: guest.environment,
             binds: spec.binds.clone(),
@@ -77,6 +78,7 @@ impl Sandbox {
             preload: spec.preload.clone(),
             preload_timeout: spec.preload_timeout,
             snapshots: spec.snapshots,
+            awaits_resume: false,
             debug: tracing::enabled!(tracing::Level::DEBUG),
             limits: spec.limits,
         }));

@@ -108,6 +108,7 @@ impl Backend for Fake {
             reader: Box::new(reader),
             writer: Box::new(writer),
             guest: Guest {
+                home: "/nowhere".into(),
                 python: "python".into(),
                 workspace: "/app".into(),
                 set_aside: SetAsideFolder::Pod("/aside".into()),

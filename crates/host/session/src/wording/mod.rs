@@ -5,8 +5,10 @@ pub(crate) mod files;
 pub(crate) mod note;
 pub(crate) mod outcome;
 pub(crate) mod refusal;
+pub(crate) mod save;
 pub(crate) mod state;
 
 pub use note::failed_preload;
 pub use outcome::last_error;
+pub use save::left_out;
 pub use state::{label, saved, snapshot_error};

@@ -1,0 +1,137 @@
+//! The host's end of a save and of a resume: pieces pass between the guest and a store.
+
+use std::io;
+use std::sync::Arc;
+
+use futures::stream::{self, StreamExt};
+use serde::de::DeserializeOwned;
+use takeback_wire::saved::{MAX_BATCH, MAX_PIECE_BYTES, Message, Resume, Resumed, Summary};
+use takeback_wire::{Channel, Digest, Request, Sender};
+use tokio::task::{JoinSet, spawn_blocking};
+
+use crate::connection::Connection;
+use crate::error::{Error, LinkFailure, Result};
+use crate::wording::refusal::Refusal;
+
+/// How many batches the store works on at once.
+const MAX_BATCHES: usize = 3;
+const PIECES_PER_READ: usize = 8;
+
+/// Takes the pieces of one save. Calls block, and come from several threads at once. The text of
+/// an error becomes that of the refusal.
+pub trait PieceSink: Send + Sync {
+    /// Those that it has become part of the save. The others do only once they are put.
+    fn missing(&self, offered: &[Digest]) -> io::Result<Vec<Digest>>;
+
+    /// Checks the bytes against their name.
+    fn put(&self, digest: Digest, bytes: &[u8]) -> io::Result<()>;
+}
+
+/// Gives the pieces of one save, and no others. It is called as [`PieceSink`] is.
+pub trait PieceSource: Send + Sync {
+    /// Checks the bytes against their name.
+    fn get(&self, digest: Digest) -> io::Result<Vec<u8>>;
+}
+
+/// Saves the last finished state of every branch, and with `workspace` a copy of `/app`. It waits
+/// for no cell, and dropping it cancels it.
+pub(crate) async fn save(
+    connection: &Connection,
+    workspace: bool,
+    sink: Arc<dyn PieceSink>,
+) -> Result<Summary> {
+    exchange(connection, Request::SaveSession { workspace }, Some(sink), None).await
+}
+
+/// For a sandbox that has run nothing. After a failure it is of no further use.
+pub(crate) async fn resume(
+    connection: &Connection,
+    resume: Resume,
+    source: Arc<dyn PieceSource>,
+) -> Result<Resumed> {
+    exchange(connection, Request::ResumeSession(resume), None, Some(source)).await
+}
+
+async fn exchange<T: DeserializeOwned>(
+    connection: &Connection,
+    request: Request,
+    sink: Option<Arc<dyn PieceSink>>,
+    source: Option<Arc<dyn PieceSource>>,
+) -> Result<T> {
+    let (Channel { mut sender, mut receiver }, _permit) = connection.open().await.map_err(cut)?;
+    let mut puts = JoinSet::new();
+    let talk = async {
+        sender.send(&request, &[]).await.map_err(cut)?;
+        loop {
+            match (receiver.receive().await.map_err(cut)?, sink.clone(), &source) {
+                ((Message::Offer(offered), _), Some(sink), _) if offered.len() <= MAX_BATCH => {
+                    let missing = stored(spawn_blocking(move || sink.missing(&offered)).await)?;
+                    sender.send(&missing, &[]).await.map_err(cut)?;
+                }
+                ((Message::Put(pieces), blob), Some(sink), _) if fits(&pieces, &blob) => {
+                    wait_until(MAX_BATCHES - 1, &mut puts).await?;
+                    puts.spawn_blocking(move || put(&*sink, &pieces, &blob));
+                }
+                ((Message::Get(wanted), _), _, Some(source)) if wanted.len() <= MAX_BATCH => {
+                    give(source, &wanted, &mut sender).await?;
+                }
+                ((Message::Answer(answer), _), ..) => {
+                    return wait_until(0, &mut puts).await.map(|()| answer);
+                }
+                ((Message::Refused(refusal), _), ..) => return Err(Error::Refused(refusal.into())),
+                _ => return Err(cut(io::ErrorKind::InvalidData.into())),
+            }
+        }
+    };
+    connection.while_alive(async { Ok(talk.await) }).await.map_err(cut)?
+}
+
+fn fits(pieces: &[(Digest, usize)], blob: &[u8]) -> bool {
+    pieces.len() <= MAX_BATCH
+        && pieces.iter().all(|&(_, length)| length <= MAX_PIECE_BYTES)
+        && pieces.iter().map(|&(_, length)| length).sum::<usize>() == blob.len()
+}
+
+fn put(sink: &dyn PieceSink, pieces: &[(Digest, usize)], mut blob: &[u8]) -> io::Result<()> {
+    pieces.iter().try_for_each(|&(digest, length)| {
+        sink.put(digest, blob.split_off(..length).unwrap_or_default())
+    })
+}
+
+async fn wait_until(left: usize, puts: &mut JoinSet<io::Result<()>>) -> Result<()> {
+    while puts.len() > left
+        && let Some(done) = puts.join_next().await
+    {
+        stored(done)?;
+    }
+    Ok(())
+}
+
+/// Reads ahead while it sends.
+async fn give(source: &Arc<dyn PieceSource>, wanted: &[Digest], sender: &mut Sender) -> Result<()> {
+    let batches: Vec<Vec<Digest>> = wanted.chunks(PIECES_PER_READ).map(Vec::from).collect();
+    let source = source.clone();
+    let read = move |batch: Vec<Digest>| {
+        let source = source.clone();
+        spawn_blocking(move || {
+            batch.into_iter().map(|digest| source.get(digest)).collect::<io::Result<Vec<_>>>()
+        })
+    };
+    let mut reads = stream::iter(batches).map(read).buffered(MAX_BATCHES).boxed();
+    while let Some(pieces) = reads.next().await {
+        for piece in stored(pieces)? {
+            sender.send(&(), &piece).await.map_err(cut)?;
+        }
+    }
+    Ok(())
+}
+
+fn stored<T>(joined: std::result::Result<io::Result<T>, tokio::task::JoinError>) -> Result<T> {
+    joined.unwrap_or_else(|error| Err(error.into())).map_err(|error| Refusal::other(error).into())
+}
+
+/// Whether the sandbox is lost is for the session's next call to find and report.
+fn cut(cause: io::Error) -> Error {
+    let cause = LinkFailure::guests_fault(&cause).unwrap_or(LinkFailure::Cut);
+    Refusal::other(format!("The connection to the sandbox failed: {cause}.")).into()
+}

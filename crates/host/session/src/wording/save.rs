@@ -1,0 +1,46 @@
+//! What kept a session from being saved or resumed, and what a save had to do without.
+
+use takeback_wire::saved::{LeftOut, SaveError};
+use takeback_wire::size;
+
+pub fn left_out(left_out: &LeftOut) -> String {
+    match left_out {
+        LeftOut::Snapshot { name } => {
+            format!("The snapshot '{name:.100}' is not in the save: its process had ended.")
+        }
+        LeftOut::Files { paths, count } => {
+            let mut named: Vec<_> =
+                paths.iter().take(5).map(|path| format!("{path:.200}")).collect();
+            if let more @ 1.. = count.saturating_sub(named.len()) {
+                named.push(format!("{more} more"));
+            }
+            format!("These could not be read, so they are not in the save: {}.", named.join(", "))
+        }
+    }
+}
+
+pub(super) fn save_error(error: &SaveError) -> String {
+    match error {
+        SaveError::SandboxInUse => {
+            "Another call has just used this session, so nothing was resumed. Try again.".to_owned()
+        }
+        SaveError::Damaged(cause) => format!("The save is damaged: {cause:.200}."),
+        SaveError::NewerFormat { theirs, ours } => format!(
+            "The save is in version {theirs} of its format, and this release reads up to version {ours}. Upgrade takeback."
+        ),
+        SaveError::NoProcess => {
+            "The save holds files and the cells' text but no variables, since its session had no snapshots."
+                .to_owned()
+        }
+        SaveError::SnapshotDropped => {
+            "Cells needed the memory of the state that was being saved. Save again between cells, or raise --memory."
+                .to_owned()
+        }
+        SaveError::NeedsMemory { needed, limit } => format!(
+            "The session needs at least {} of memory, and the limit is {}. Raise --memory.",
+            size(*needed),
+            size(*limit)
+        ),
+        SaveError::Interrupted => "The transfer of the save was cut off.".to_owned(),
+    }
+}

@@ -1,0 +1,155 @@
+//! Saving a whole session and resuming it, as pieces that are named by their content.
+//!
+//! After [`Request::SaveSession`](crate::Request) or `ResumeSession`, the guest leads: it sends
+//! [`Message`]s up to its answer. The host never reads a piece, and only checks it against its name.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+use crate::{Label, Loss, Refusal, SnapshotError, Started};
+
+pub const MAX_PIECE_BYTES: usize = 1 << 20;
+/// The most digests in one [`Message`].
+pub const MAX_BATCH: usize = 1024;
+
+/// The BLAKE3 hash of a piece.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Digest(pub [u8; 32]);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Message<T> {
+    /// The save needs these pieces. The host answers with the list of those that it lacks.
+    Offer(Vec<Digest>),
+    /// Each piece's name and length. The blob holds them one after another.
+    Put(Vec<(Digest, usize)>),
+    /// The host answers each, in order, with a `()` whose blob is the piece.
+    Get(Vec<Digest>),
+    Answer(T),
+    Refused(Refusal),
+}
+
+/// All that the host may know of a save.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Summary {
+    /// The piece from which the guest finds all the others.
+    pub root: Digest,
+    /// The id of the trunk's state.
+    pub state: u64,
+    /// The text of the cells that led to that state, oldest first.
+    pub cells: Vec<String>,
+    /// The trunk's.
+    pub variables: Vec<String>,
+    /// Without the trunk.
+    pub branches: Vec<u32>,
+    /// Whether it holds a copy of `/app` with anything in it.
+    pub has_workspace: bool,
+    /// Set, to the reason, if it holds only the files and the cells' text.
+    pub no_process: Option<SnapshotError>,
+    pub left_out: Vec<LeftOut>,
+}
+
+/// What a save had to do without.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum LeftOut {
+    /// Its process had ended.
+    Snapshot { name: String },
+    /// Files and folders that could not be read. `paths` has the first few.
+    Files { paths: Vec<String>, count: usize },
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Resume {
+    pub root: Digest,
+    /// Whether to fill `/app`, which is new, from the save's copy if it has one.
+    pub workspace: bool,
+    /// If false, only the files come back, and Python starts afresh.
+    pub process: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Resumed {
+    /// Takes the place of the answer to `Boot`.
+    pub started: Started,
+    /// The trunk comes first.
+    pub branches: Vec<ResumedBranch>,
+    /// The trunk's.
+    pub variables: Vec<String>,
+    pub left_out: Vec<LeftOut>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ResumedBranch {
+    pub branch: u32,
+    pub label: Label,
+    pub snapshots: Vec<String>,
+    pub losses: Vec<Loss>,
+}
+
+/// Why a session was not saved, or not resumed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum SaveError {
+    /// The sandbox has done work, which a resume would throw away.
+    SandboxInUse,
+    Damaged(String),
+    /// Of the guest's manifest.
+    NewerFormat {
+        theirs: u32,
+        ours: u32,
+    },
+    /// The save holds no process.
+    NoProcess,
+    /// Memory was so short that the snapshot was dropped each time before it had been saved.
+    SnapshotDropped,
+    NeedsMemory {
+        needed: u64,
+        limit: u64,
+    },
+    /// The host stopped taking or giving pieces.
+    Interrupted,
+}
+
+impl Digest {
+    pub fn of(bytes: &[u8]) -> Self {
+        Self(blake3::hash(bytes).into())
+    }
+}
+
+impl fmt::Display for Digest {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&blake3::Hash::from(self.0).to_hex())
+    }
+}
+
+impl fmt::Debug for Digest {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, formatter)
+    }
+}
+
+impl FromStr for Digest {
+    type Err = blake3::HexError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        blake3::Hash::from_hex(text).map(|hash| Self(hash.into()))
+    }
+}
+
+impl Serialize for Digest {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Digest {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+    }
+}
+
+impl From<SaveError> for Refusal {
+    fn from(error: SaveError) -> Self {
+        Self::Save(error)
+    }
+}
