@@ -39,6 +39,7 @@ pub(crate) fn read(bytes: &[u8]) -> bool {
             started.failed_preloads.first().map(wording::failed_preload)
         }),
         event(bytes, wording::last_error),
+        event(bytes, |found: wire::Evaluation| takeback_session::Evaluation::from(found)),
         event(bytes, |history: wire::History| wording::label(history.label)),
         event(bytes, |saved| wording::saved("a", &saved)),
         event(bytes, drop::<wire::Forked>),

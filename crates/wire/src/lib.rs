@@ -40,4 +40,4 @@ pub use saved::Digest;
 pub use state::*;
 
 /// Raise it with any change to a message. Version 0 had no [`Hello`].
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;

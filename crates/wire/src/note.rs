@@ -43,6 +43,10 @@ pub enum Note {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Cancellation {
     TakenBack(Restored),
+    /// Follows `TakenBack`: the state in which the cell stopped can be restored by this name.
+    StateKept(String),
+    /// What the cell had printed that no reply has shown.
+    Printed(String),
     /// The cell was stopped, but there was no snapshot to go back to.
     Stopped,
     /// The step had finished.

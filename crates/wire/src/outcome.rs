@@ -79,6 +79,16 @@ pub enum LastError {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+pub struct Evaluation {
+    /// The innermost frame of the user's code. None if none of that was running.
+    pub frame: Option<crate::Frame>,
+    #[serde(default)]
+    pub printed: String,
+    /// The value's `repr`, or the exception.
+    pub value: Result<String, String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Saved {
     pub label: Label,
     pub replaced: bool,

@@ -26,6 +26,8 @@ pub enum Refusal {
     PythonNotRunning,
     /// Background work kept it from answering, and there is no snapshot to ask instead.
     PythonBusy,
+    /// The running cell did not come back to Python, so nothing could look inside it.
+    InNativeCode,
 
     UnknownBranch,
     /// The branch was closed while the job ran.

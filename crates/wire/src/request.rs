@@ -129,6 +129,9 @@ pub enum Operation {
     History { measure_memory: bool },
     /// Answer: [`LastError`](super::LastError).
     LastError { evaluate: String, timeout: Duration },
+    /// In a throw-away copy of the running cell, or else of the present state. It waits for no
+    /// other job. Answer: [`Evaluation`](super::Evaluation).
+    Evaluate { expression: String, timeout: Duration },
 }
 
 /// A state that a branch has had.

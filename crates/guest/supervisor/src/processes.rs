@@ -36,6 +36,8 @@ pub(super) struct Tracked {
     pub earlier_segments: Cell<Option<Vec<u64>>>,
     /// The threads that were found to hang it or to fill its memory.
     pub suspects: Cell<Option<Vec<i32>>>,
+    /// A copy of a running cell, for whose memory that cell must not be ended.
+    pub is_expendable: Cell<bool>,
     faults: Cell<Faults>,
 }
 
@@ -110,6 +112,12 @@ impl Processes {
 
     pub(super) fn kernel(&self, pid: i32) -> Option<Rc<Tracked>> {
         self.kernels.borrow().get(&pid).cloned()
+    }
+
+    /// One that has not been ended yet.
+    pub(super) fn expendable(&self) -> Option<i32> {
+        let is_it = |it: &&Rc<Tracked>| it.is_expendable.get() && it.verdict.get().is_none();
+        self.kernels.borrow().values().find(is_it).map(|kernel| kernel.pid)
     }
 
     pub(super) fn running(&self) -> Vec<Process> {

@@ -109,6 +109,12 @@ impl Sandbox {
     }
 
     async fn carry_out(&self, entry: &Entry, job: &Rc<Job>, operation: Operation) -> Answer {
+        if let Operation::Evaluate { expression, timeout } = &operation {
+            let is_idle = || entry.branch.try_lock().is_ok();
+            return plain(
+                &look::evaluate(&entry.states, expression, *timeout, is_idle, job).await?,
+            );
+        }
         let needs_kernel = match &operation {
             Operation::Call(Call { place: Place::Copy(at) | Place::Look(at), .. }) => {
                 *at == Point::Present && !self.context.has_snapshots()
@@ -168,9 +174,10 @@ impl Sandbox {
             Operation::Mark { key, cost } => plain(&states.mark(key, cost)),
             Operation::History { measure_memory } => plain(&states.history(measure_memory).await),
             Operation::Fork(point) => plain(&self.fork(states, &point, job).await?),
-            Operation::Execute(_) | Operation::Undo { .. } | Operation::Restore { .. } => {
-                Err(Refusal::PythonNotRunning)
-            }
+            Operation::Execute(_)
+            | Operation::Evaluate { .. }
+            | Operation::Undo { .. }
+            | Operation::Restore { .. } => Err(Refusal::PythonNotRunning),
         }
     }
 

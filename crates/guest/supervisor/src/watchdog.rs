@@ -140,6 +140,10 @@ impl Watchdog {
             let floor = self.sampler.borrow().floor;
             match memory::remedy(&holders, self.memory_limit, floor) {
                 None => return,
+                Some(_) if self.processes.expendable().is_some() => {
+                    let limit = Limit::Memory { bytes: self.memory_limit };
+                    self.end(self.processes.expendable(), limit).await;
+                }
                 Some(Remedy::Drop(pid)) => {
                     let is_it = |it: &Rc<Frozen>| it.pid() == Some(pid) && it.is_automatic();
                     self.freezer.all().into_iter().filter(is_it).for_each(|it| discard(&it));

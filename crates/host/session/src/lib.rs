@@ -6,6 +6,7 @@
 mod branch;
 mod connection;
 mod error;
+mod evaluate;
 mod exchange;
 mod files;
 mod job;
@@ -33,6 +34,7 @@ pub use pool::{Pool, Usage};
 pub use registry::Registry;
 pub use session::Session;
 pub use spec::Spec;
+pub use wording::evaluation::Evaluation;
 pub use wording::failure::{Cause, Failure};
 pub use wording::files::{file_name, no_history, set_aside_note};
 pub use wording::outcome::Outcome;

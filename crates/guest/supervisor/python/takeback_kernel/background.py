@@ -22,8 +22,8 @@ class Background:
         self._events = select.poll()
         self._events.register(control, select.POLLIN)
         self._events.register(selector.fileno(), select.POLLIN)
-        self._in_user_code = False
-        self._cell: asyncio.Task[Any] | None = None
+        self.in_user_code = False
+        self.cell: asyncio.Task[Any] | None = None
         self._watched = selector.get_map()
         asyncio.set_event_loop(self.loop)
         self._allow_blocking_runs()
@@ -55,10 +55,10 @@ class Background:
         self.was_interrupted = False
         self._listen_for_interrupts()
         asyncio._set_running_loop(self.loop)
-        self._in_user_code = True
+        self.in_user_code = True
 
     def __exit__(self, *error: object) -> None:
-        self._in_user_code = False
+        self.in_user_code = False
         asyncio._set_running_loop(None)
 
     def run_cell(self, cell: Coroutine[Any, Any, T]) -> T:
@@ -72,7 +72,7 @@ class Background:
                 variables.update(contextvars.copy_context())
 
         task: asyncio.Task[T] = self.loop.create_task(run())
-        outer, self._cell = self._cell, task
+        outer, self.cell = self.cell, task
         try:
             while not task.done():
                 try:
@@ -83,7 +83,7 @@ class Background:
                         task.cancel()
             return task.result()
         finally:
-            self._cell = outer
+            self.cell = outer
             # A task has a context of its own, where NumPy and `decimal` keep their settings.
             for variable, value in variables.items():
                 variable.set(value)
@@ -95,9 +95,9 @@ class Background:
     def _interrupt(self, number: int, frame: object) -> None:
         self.was_interrupted = True
         in_task = asyncio.current_task(self.loop) is not None
-        if self._cell and not in_task:
-            self.loop.call_soon_threadsafe(self._cell.cancel)
-        elif self._in_user_code or in_task:
+        if self.cell and not in_task:
+            self.loop.call_soon_threadsafe(self.cell.cancel)
+        elif self.in_user_code or in_task:
             raise KeyboardInterrupt
 
     def _allow_blocking_runs(self) -> None:

@@ -29,6 +29,10 @@ def cell_name(number: int, repeat: int = 0) -> str:
     return f"<ipython-cell-{number}-{repeat}>" if repeat else f"<ipython-cell-{number}>"
 
 
+def cell_number(filename: str) -> int | None:
+    return int(match[1]) if (match := _CELL.fullmatch(filename)) else None
+
+
 def show(error: BaseException, fails_cell: bool) -> None:
     """Prints an error in its place among the output, unless the reply may yet end with it."""
     global _nested
@@ -103,8 +107,15 @@ def last_error(evaluate: str) -> Message:
         answer["function"] = frame.f_code.co_name
         answer["locals"] = {name: describe(inner[name]) for name in names[:_MAX_LOCALS]}
     if evaluate:
-        answer["evaluate"] = _evaluate(evaluate, {**outer, **inner})
+        answer["evaluate"] = try_evaluating(evaluate, {**outer, **inner})
     return answer
+
+
+def try_evaluating(expression: str, scope: dict[str, Any]) -> Message:
+    try:
+        return {"value": short(eval(expression, scope), _MAX_MESSAGE_LENGTH)}
+    except BaseException as error:
+        return {"error": f"{type(error).__name__}: {_shorten(str(error))}"}
 
 
 def excerpt(filename: str, line: int) -> str:
@@ -167,13 +178,6 @@ def _deepest_cell_frame(error: BaseException) -> tuple[FrameType | None, int | N
     frames = traceback.walk_tb(error.__traceback__)
     in_cells = [entry for entry in frames if _is_cell(entry[0])]
     return in_cells[-1] if in_cells else (None, None)
-
-
-def _evaluate(expression: str, scope: dict[str, Any]) -> Message:
-    try:
-        return {"value": short(eval(expression, scope), _MAX_MESSAGE_LENGTH)}
-    except BaseException as error:
-        return {"error": f"{type(error).__name__}: {_shorten(str(error))}"}
 
 
 def _shorten(text: str) -> str:

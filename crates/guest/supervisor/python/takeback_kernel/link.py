@@ -28,6 +28,7 @@ _LENGTHS = struct.Struct("<II")
 _DESCRIPTOR = struct.Struct("i")
 _ROOM_FOR_DESCRIPTOR = socket.CMSG_SPACE(_DESCRIPTOR.size)
 _RECEIVING = int(socket.MSG_WAITALL | socket.MSG_CMSG_CLOEXEC)
+_NOT_WAITING = int(socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC)
 
 # Bound now, because a cell may patch these.
 _libc = ctypes.PyDLL(None, use_errno=True)
@@ -50,6 +51,17 @@ class Link:
         header, rights, _, _ = self.control.recvmsg(_LENGTHS.size, _ROOM_FOR_DESCRIPTOR, _RECEIVING)
         command = _read_message(self._read, header)
         return command, _DESCRIPTOR.unpack(rights[0][2])[0] if rights else None
+
+    def take_descriptor(self) -> int | None:
+        """That of a `freeze` command, if one waits. No other command comes while a cell runs.
+
+        It is one read, which ends with its message, so an interrupt cannot leave half of one.
+        """
+        try:
+            _, rights, _, _ = self.control.recvmsg(_PIECE, _ROOM_FOR_DESCRIPTOR, _NOT_WAITING)
+        except OSError:
+            return None
+        return _DESCRIPTOR.unpack(rights[0][2])[0] if rights else None
 
     def receive_greeting(self) -> Message:
         """A clone's first message. This keeps the GIL, so that other threads get no turn."""

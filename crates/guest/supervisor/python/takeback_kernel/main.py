@@ -8,7 +8,7 @@ from _thread import _count as count_threads
 from collections.abc import Callable
 from typing import Any
 
-from . import errors, process, recovery, snapshot, toolsets
+from . import errors, inside, process, recovery, snapshot, toolsets
 from .background import Background
 from .link import Link, Message, require_json
 from .shell import Shell
@@ -49,10 +49,12 @@ class Kernel:
             "call": self.call,
             "names": lambda: self.attempt(names),
             "last_error": lambda evaluate: self.attempt(lambda: errors.last_error(evaluate)),
+            "evaluate": self.evaluate,
             "diff": self.diff,
             "freeze": lambda: None,
         }
         recovery.watch_children()
+        inside.listen(link, self.background, self.freeze, self.serve)
 
     def serve(self) -> None:
         while True:
@@ -103,6 +105,11 @@ class Kernel:
             return call()
         result, blob = self.attempt(lambda: process.call_in_fork(call, self.link.output))
         return result.get("value", result), blob
+
+    def evaluate(self, expression: str) -> Answer:
+        # An interrupt is now for the expression, and not for a cell that awaits.
+        cell, self.background.cell = self.background.cell, None
+        return self.attempt(lambda: inside.evaluate(expression, cell))
 
     def diff(self, is_older: bool, hide_from: list[str]) -> Answer:
         from .difference import answer, compare

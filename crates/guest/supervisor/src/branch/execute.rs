@@ -13,12 +13,14 @@ use super::restore::Extras;
 use super::states::LastFailure;
 use crate::frozen::Frozen;
 use crate::job::Job;
-use crate::kernel::{Command, Done, Ending, GRACE};
+use crate::kernel::{Command, Done, Ending, GRACE, Grace, PATIENCE};
 use crate::state::State;
 use crate::uplink::Route;
 
 /// Enough for Python code to raise, which gives `last_error` its frames.
 const TRANSACTION_GRACE: Duration = Duration::from_millis(20);
+/// Of a cancelled cell's output, which shares a reply with the next cell's.
+const CANCELLED_OUTPUT_CHARACTERS: usize = 4000;
 
 /// Something for the live kernel to run.
 struct Work<'a> {
@@ -50,6 +52,8 @@ struct Run {
     failure: Option<Failure>,
     /// The number that its code ran under.
     cell: Option<u32>,
+    /// Whether the kernel answered, and so can go on.
+    is_done: bool,
     done: Done,
     /// The snapshot that the kernel took when it was done.
     after: Option<Rc<Frozen>>,
@@ -101,9 +105,10 @@ impl Branch {
         let run = self.attempt(&work, job).await?;
         let before = self.present();
         let can_go_back = before.may_wake();
+        let kept_as = self.keep_if_cancelled(&run, work.kind).await;
         // The first row that fits decides.
         let effect = match (&run.failure, work.on_error) {
-            (Some(Cancelled), _) if !can_go_back && self.has_stopped().await => Effect::Stopped,
+            (Some(Cancelled), _) if !can_go_back && run.is_done => Effect::Stopped,
             (Some(Cancelled | Died { .. }), _) => self.take_back(&run, work.on_error).await?,
             _ if work.kind == Kind::Query => Effect::Unchanged,
             (None, _) => self.keep(&run, work.kind),
@@ -119,7 +124,15 @@ impl Branch {
         let mut outcome = Outcome { value: done.value, cell, failure, ..Outcome::default() };
         self.report(&mut outcome, &effect, work.kind, job);
         if let Effect::Kept = effect {
-            self.add_to_tree(&before, work.code, &outcome, job);
+            self.add_to_tree(&before, &self.present(), work.code, &outcome, job);
+        }
+        if let Some((name, stopped)) = kept_as {
+            self.add_to_tree(&before, &stopped, work.code, &outcome, job);
+            job.if_cancelled(Cancellation::StateKept(name));
+        }
+        // A notebook has had its cell's outputs already.
+        if work.code.is_some() && !work.rich && !outcome.text.is_empty() {
+            job.if_cancelled(Cancellation::Printed(outcome.text.clone()));
         }
         Ok((outcome, done.blob))
     }
@@ -140,14 +153,16 @@ impl Branch {
         let running = work.code.map(|code| (self.present().cells + 1, code));
         let (cell, failure) = (running.unzip().0, self.live()?.failure(&ending, running));
         let done = ending.into_done();
-        let after = after.filter(|_| done.is_some());
-        if work.kind.is_step() && !matches!(failure, Some(Failure::Cancelled)) {
+        let is_done = done.is_some();
+        let after = after.filter(|_| is_done);
+        let is_told = work.kind.is_step() && !matches!(failure, Some(Failure::Cancelled));
+        if is_told {
             let last = |failure| LastFailure { failure, cell, frozen: after.clone() };
             self.states.last_error.replace(failure.clone().map(last));
         }
         let mut done = done.unwrap_or_default();
-        done.notes.drain(..).filter(|_| work.kind.is_step()).for_each(|note| self.note(note));
-        Ok(Run { failure, cell, done, after })
+        done.notes.drain(..).filter(|_| is_told).for_each(|note| self.note(note));
+        Ok(Run { failure, cell, is_done, done, after })
     }
 
     /// Also returns the snapshot that the kernel takes when it is done.
@@ -162,20 +177,33 @@ impl Branch {
             self.begin_writing().await;
             (after, descriptor) = self.prepare_snapshot().unzip();
         }
-        let is_doomed = work.kind == Kind::Transaction && self.present().may_wake();
-        let grace = if is_doomed { TRANSACTION_GRACE } else { GRACE };
+        let (after_timeout, after_cancel) = match work.kind {
+            // The other choice is to lose everything.
+            _ if !self.present().may_wake() => (GRACE, PATIENCE),
+            Kind::Cell => (GRACE, PATIENCE),
+            Kind::Transaction => (TRANSACTION_GRACE, Duration::ZERO),
+            _ => (GRACE, Duration::ZERO),
+        };
+        let grace = Grace { after_timeout, after_cancel };
         let kernel = self.live()?;
         let route = Route { link: job.link.clone(), kernel: kernel.pid(), cell: Some(job.id) };
         context.uplink.set_route(job.branch, route);
         states.running.replace(Rc::downgrade(job));
+        states.busy_kernel.replace(Some(kernel.while_busy()));
         let watch = context.watchdog.watch(kernel.pid());
         let ending =
             kernel.run_with_grace(&work.command, descriptor, work.timeout, grace, Some(job)).await;
         states.running.replace(Weak::new());
+        states.busy_kernel.take();
         context.uplink.end_cell(job.branch);
-        let is_done = matches!(ending, Ending::Done { .. });
+        let is_done = matches!(ending, Ending::Done { .. } | Ending::Cancelled(Some(_)));
         let has_passed_a_limit = watch.finish(after.as_ref().filter(|_| is_done)).await;
-        Ok((if is_done && has_passed_a_limit { Ending::Died } else { ending }, after))
+        let ending = match ending {
+            Ending::Done { .. } if has_passed_a_limit => Ending::Died,
+            Ending::Cancelled(_) if has_passed_a_limit => Ending::Cancelled(None),
+            ending => ending,
+        };
+        Ok((ending, after))
     }
 
     fn keep(&mut self, Run { done, after, .. }: &Run, kind: Kind) -> Effect {
@@ -198,10 +226,22 @@ impl Branch {
         if kind.is_step() { Effect::Kept } else { Effect::Unchanged }
     }
 
-    /// Gives a cancelled cell its moment to stop, since the other choice is to lose everything.
-    async fn has_stopped(&mut self) -> bool {
-        let Some(kernel) = &mut self.kernel else { return false };
-        kernel.has_stopped().await
+    /// Keeps the state in which a cancelled cell stopped, before it is taken back, under a name.
+    async fn keep_if_cancelled(&self, run: &Run, kind: Kind) -> Option<(String, State)> {
+        let is_cancelled = matches!(run.failure, Some(Failure::Cancelled));
+        if !(is_cancelled && kind == Kind::Cell && self.present().may_wake()) {
+            return None;
+        }
+        run.after.as_ref()?.ready().await.ok()?;
+        let stopped = State {
+            id: self.context.tree.new_id(),
+            label: Label::AfterCell(run.done.cells),
+            cells: run.done.cells,
+            frozen: run.after.clone(),
+            seed: None,
+            files: Some(self.context.files.now().await),
+        };
+        Some((self.states.keep_cancelled(stopped.clone()), stopped))
     }
 
     async fn take_back(&mut self, run: &Run, on_error: OnError) -> Result<Effect, Refusal> {
@@ -221,6 +261,9 @@ impl Branch {
         outcome.state = id;
         if kind != Kind::Query || outcome.failure.is_some() {
             job.forward(&self.output);
+            if job.cancelled.is_cancelled() {
+                self.output.shorten(CANCELLED_OUTPUT_CHARACTERS);
+            }
             (outcome.text, outcome.images) = self.output.finish();
         }
         if kind.is_step() {
@@ -238,11 +281,18 @@ impl Branch {
         }
     }
 
-    fn add_to_tree(&self, before: &State, code: Option<&str>, outcome: &Outcome, job: &Job) {
+    fn add_to_tree(
+        &self,
+        before: &State,
+        after: &State,
+        code: Option<&str>,
+        outcome: &Outcome,
+        job: &Job,
+    ) {
         self.context.tree.add(Node {
-            state: outcome.state,
+            state: after.id,
             parent: (before.label != Label::CleanStart).then_some(before.id),
-            label: self.present().label,
+            label: after.label,
             branch: job.branch,
             job: job.id,
             code: code.map(str::to_owned),

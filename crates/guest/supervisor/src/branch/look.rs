@@ -2,17 +2,21 @@
 
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::rc::Rc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
 use takeback_snapshot::protocol::Wake;
-use takeback_wire::{Call, LastError, Outcome, Place, Point, Refusal, SnapshotError, clock};
+use takeback_wire::{
+    Call, Evaluation, Failure, LastError, Outcome, Place, Point, Refusal, SnapshotError, clock,
+};
 
 use super::live::Branch;
 use super::states::{LastFailure, States};
 use crate::context::Context;
 use crate::job::Job;
 use crate::kernel::{Blame, Command, Done, Kernel, PATIENCE, WakeOptions};
+use crate::output::Collector;
 use crate::state::State;
 
 struct CopyCall<'a> {
@@ -109,6 +113,57 @@ pub(crate) async fn last_error(
     LastError::NoFrame { failure, cell, cause }
 }
 
+/// Looks inside the running cell. With none, it waits until `is_idle`, and looks at the present.
+pub(crate) async fn evaluate(
+    states: &States,
+    expression: &str,
+    timeout: Duration,
+    is_idle: impl Fn() -> bool,
+    job: &Job,
+) -> Result<Evaluation, Refusal> {
+    let context = &states.context;
+    let state = job.cancelled.run_until_cancelled(state_of_the_moment(states, is_idle)).await;
+    let (state, output) = (state.ok_or(Refusal::Cancelled)??, context.new_collector());
+    let mut copy = wake_copy(context, &state, Wake::Look, output.clone()).await?;
+    // The cell pays for each page that it writes while this shares it.
+    drop(state);
+    copy.make_expendable();
+    let _watch = context.watchdog.watch(copy.pid());
+    let ending = copy.run(&Command::Evaluate { expression }, None, Some(timeout), Some(job)).await;
+    if let Some(mut failure) = copy.failure(&ending, None) {
+        if let Failure::Died { stack, .. } = &mut failure {
+            // These are the cell's frames, and it is not to blame.
+            stack.clear();
+        }
+        return Err(Refusal::FailedInCopy(failure.into()));
+    }
+    let found = serde_json::from_value(ending.into_done().unwrap_or_default().value);
+    let found = found.map_err(|_| Refusal::CopyNotStarted(SnapshotError::CloneDidNotAnswer))?;
+    Ok(Evaluation { printed: output.finish().0, ..found })
+}
+
+async fn state_of_the_moment(
+    states: &States,
+    is_idle: impl Fn() -> bool,
+) -> Result<State, Refusal> {
+    loop {
+        let kernel = states.busy_kernel.borrow().clone().filter(|_| states.is_running_a_cell());
+        if let Some(kernel) = kernel {
+            let prepared = states.context.freezer.prepare();
+            let (frozen, descriptor) =
+                prepared.map_err(|error| Refusal::CopyNotStarted(error.into()))?;
+            kernel.freeze(&frozen, descriptor).await?;
+            // The cell may have died instead, and then there will soon be a present to look at.
+            if !matches!(frozen.ready().await, Err(SnapshotError::NotTaken)) {
+                return Ok(State { frozen: Some(frozen), seed: None, ..states.present() });
+            }
+        } else if is_idle() {
+            return states.at(&Point::Present).await;
+        }
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
 async fn call_at(
     states: &States,
     state: &State,
@@ -129,11 +184,8 @@ async fn run_in_copy(
 ) -> Result<(Outcome, Vec<u8>), Refusal> {
     let CopyCall { state, wake, command, peer, timeout } = call;
     let output = context.new_collector();
-    let (frozen, _) = state.snapshot().await.map_err(Refusal::CopyNotStarted)?;
-    let _pin = frozen.pin();
-    let (options, mut blame) = (WakeOptions::new(wake, state.seed), Blame::default());
-    let woken = Kernel::wake(context, frozen, options, &mut blame, output.clone());
-    let (mut copy, _) = woken.await.map_err(Refusal::CopyNotStarted)?;
+    let _pin = state.clone().pinned();
+    let mut copy = wake_copy(context, state, wake, output.clone()).await?;
     let _watch = context.watchdog.watch(copy.pid());
     let ending = copy.run(&command, peer, Some(timeout), job).await;
     let failure = copy.failure(&ending, None);
@@ -141,6 +193,19 @@ async fn run_in_copy(
     let Done { value, blob, .. } = ending.into_done().unwrap_or_default();
     let (text, images) = output.finish();
     Ok((Outcome { text, images, value, failure, ..Outcome::default() }, blob))
+}
+
+async fn wake_copy(
+    context: &Context,
+    state: &State,
+    wake: Wake,
+    output: Rc<Collector>,
+) -> Result<Kernel, Refusal> {
+    let (frozen, _) = state.snapshot().await.map_err(Refusal::CopyNotStarted)?;
+    let _pin = frozen.pin();
+    let (options, mut blame) = (WakeOptions::new(wake, state.seed), Blame::default());
+    let woken = Kernel::wake(context, frozen, options, &mut blame, output).await;
+    Ok(woken.map_err(Refusal::CopyNotStarted)?.0)
 }
 
 fn value_of(result: Result<(Outcome, Vec<u8>), Refusal>) -> Result<Value, Refusal> {

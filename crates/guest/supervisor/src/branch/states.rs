@@ -11,6 +11,7 @@ use takeback_wire::{Failure, History, Note, Point, Refusal, Saved};
 use crate::context::Context;
 use crate::frozen::Frozen;
 use crate::job::Job;
+use crate::kernel::BusyKernel;
 use crate::memory::{self, Role};
 use crate::state::{Pinned, State};
 
@@ -27,6 +28,11 @@ pub(crate) struct States {
     pub(super) last_error: RefCell<Option<LastFailure>>,
     /// The job whose code the live kernel is running.
     pub(super) running: RefCell<Weak<Job>>,
+    /// That kernel, meanwhile.
+    pub(super) busy_kernel: RefCell<Option<BusyKernel>>,
+    /// The state in which the latest cancelled cell stopped, and the name that reaches it. It is
+    /// not pinned, since nobody asked for it.
+    cancelled: RefCell<Option<(String, State)>>,
     steps: RefCell<VecDeque<State>>,
     /// How many of those have gone to free memory, since a reply last said so.
     dropped_steps: Cell<usize>,
@@ -72,7 +78,11 @@ impl States {
 
     pub(crate) fn delete(&self, name: &str) -> Result<(), Refusal> {
         let removed = self.named.borrow_mut().remove(name);
-        removed.map(drop).ok_or_else(|| self.unknown_name(name))
+        let cancelled = self.cancelled.borrow_mut().take_if(|(other, _)| other == name);
+        if removed.is_none() && cancelled.is_none() {
+            return Err(self.unknown_name(name));
+        }
+        Ok(())
     }
 
     pub(crate) fn mark(&self, key: String, cost: Duration) -> u64 {
@@ -133,6 +143,8 @@ impl States {
             named: RefCell::default(),
             last_error: RefCell::default(),
             running: RefCell::default(),
+            busy_kernel: RefCell::default(),
+            cancelled: RefCell::default(),
             marks: RefCell::default(),
             notes: RefCell::default(),
         }
@@ -170,6 +182,16 @@ impl States {
         State { files: Some(self.context.files.now().await), ..self.present() }
     }
 
+    /// Returns its name, which is none that the user has given a snapshot.
+    pub(super) fn keep_cancelled(&self, state: State) -> String {
+        let mut name = "cancelled".to_owned();
+        while self.named.borrow().contains_key(&name) {
+            name.push('+');
+        }
+        self.cancelled.replace(Some((name.clone(), state)));
+        name
+    }
+
     /// Returns the step that no longer fits.
     pub(super) fn record_step(&self, before: State) -> Option<State> {
         let mut steps = self.steps();
@@ -186,7 +208,8 @@ impl States {
             Point::Present => self.present_with_files().await,
             Point::Named(name) => {
                 let named = self.named.borrow().get(name).map(|pinned| pinned.state.clone());
-                named.ok_or_else(|| self.unknown_name(name))?
+                let cancelled = self.cancelled.borrow().clone().filter(|(other, _)| other == name);
+                named.or(cancelled.unzip().1).ok_or_else(|| self.unknown_name(name))?
             }
             Point::Mark(key) => {
                 let marks = self.marks.borrow();

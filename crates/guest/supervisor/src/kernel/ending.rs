@@ -20,13 +20,14 @@ pub(crate) enum Ending {
     Hung {
         timeout: Option<Duration>,
     },
-    Cancelled,
+    /// With its answer, if it stopped in time.
+    Cancelled(Option<Box<Done>>),
 }
 
 impl Ending {
     pub(crate) fn into_done(self) -> Option<Done> {
         match self {
-            Self::Done { done, .. } => Some(*done),
+            Self::Done { done, .. } | Self::Cancelled(Some(done)) => Some(*done),
             _ => None,
         }
     }
@@ -43,7 +44,7 @@ impl Kernel {
             Ending::Done { done, .. } => Failure::Raised(done.error.clone()?),
             Ending::Died => self.died(self.death(), cell),
             Ending::Hung { timeout } => self.died(Death::Hung { timeout: *timeout }, cell),
-            Ending::Cancelled => Failure::Cancelled,
+            Ending::Cancelled(_) => Failure::Cancelled,
         })
     }
 

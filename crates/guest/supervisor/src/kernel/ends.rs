@@ -10,7 +10,7 @@ use std::rc::Rc;
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
-use tokio::sync::mpsc;
+use tokio::sync::{Mutex, mpsc};
 
 use super::pieces::{Piece, Splitter};
 use super::protocol::Message;
@@ -26,6 +26,8 @@ type Messages = mpsc::Receiver<(Message, Vec<u8>)>;
 pub(super) struct Ends {
     /// Carries commands one way and, from a dying kernel, Python's stacks the other.
     control: UnixStream,
+    /// Held for a whole command, since a look inside a cell sends one beside the cell's own.
+    sending: Mutex<()>,
     pipe: pipe::Receiver,
     splitter: RefCell<Splitter>,
     forward: mpsc::Sender<(Message, Vec<u8>)>,
@@ -44,6 +46,7 @@ impl Ends {
         let (forward, messages) = mpsc::channel(MAX_MESSAGES);
         let ends = Self {
             control: UnixStream::from_std(control.into())?,
+            sending: Mutex::new(()),
             pipe: pipe::Receiver::from_owned_fd_unchecked(pipe)?,
             splitter: RefCell::default(),
             forward,
@@ -58,6 +61,7 @@ impl Ends {
         mut bytes: &[u8],
         mut descriptor: Option<OwnedFd>,
     ) -> io::Result<()> {
+        let _turn = self.sending.lock().await;
         while !bytes.is_empty() {
             let descriptors: Vec<_> = descriptor.iter().map(AsFd::as_fd).collect();
             let send = || send_with(self.control.as_fd(), bytes, &descriptors);

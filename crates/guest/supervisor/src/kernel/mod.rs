@@ -3,6 +3,7 @@
 mod blame;
 mod ending;
 mod ends;
+mod inside;
 mod pieces;
 mod protocol;
 mod run;
@@ -25,9 +26,10 @@ use tokio::task::JoinHandle;
 pub(super) use self::blame::Blame;
 pub(super) use self::ending::Ending;
 use self::ends::Ends;
+pub(super) use self::inside::BusyKernel;
 pub(super) use self::protocol::{Command, Done, Ready, Woke};
 use self::protocol::{Greeting, Message, VERSION};
-pub(super) use self::run::GRACE;
+pub(super) use self::run::{GRACE, Grace};
 use super::context::Context;
 use super::frozen::Frozen;
 use super::output::Collector;
@@ -143,6 +145,11 @@ impl Kernel {
 
     pub(super) fn pid(&self) -> i32 {
         self.process.pid
+    }
+
+    /// Has the watchdog end it first when memory runs short, whichever process has grown.
+    pub(super) fn make_expendable(&self) {
+        self.process.is_expendable.set(true);
     }
 
     pub(super) fn is_alive(&self) -> bool {

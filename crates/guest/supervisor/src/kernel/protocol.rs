@@ -39,12 +39,16 @@ pub(crate) enum Command<'a> {
     LastError {
         evaluate: &'a str,
     },
+    /// In the frames of the cell that the snapshot was taken in, if it was taken in one.
+    Evaluate {
+        expression: &'a str,
+    },
     /// Its descriptor leads to a copy of the other state, and the newer side has the answer.
     Diff {
         is_older: bool,
         hide_from: &'a [String],
     },
-    /// The snapshot is the only answer.
+    /// The snapshot is the only answer. A running cell obeys it too, on `SIGURG`.
     Freeze,
 }
 

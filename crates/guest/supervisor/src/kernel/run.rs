@@ -17,6 +17,13 @@ use crate::threads;
 pub(crate) const GRACE: Duration = Duration::from_secs(1);
 const PROGRESS_EVERY: Duration = Duration::from_millis(500);
 
+/// How long a command has to stop once it is interrupted, by the reason.
+#[derive(Clone, Copy)]
+pub(crate) struct Grace {
+    pub after_timeout: Duration,
+    pub after_cancel: Duration,
+}
+
 impl Kernel {
     /// With a `descriptor`, the kernel freezes a snapshot on it when the command is done.
     /// Unless the ending is `Done`, the kernel is of no more use.
@@ -27,16 +34,16 @@ impl Kernel {
         timeout: Option<Duration>,
         job: Option<&Job>,
     ) -> Ending {
-        self.run_with_grace(command, descriptor, timeout, GRACE, job).await
+        let grace = Grace { after_timeout: GRACE, after_cancel: Duration::ZERO };
+        self.run_with_grace(command, descriptor, timeout, grace, job).await
     }
 
-    /// `grace` is how long the command has to stop after its timeout.
     pub(crate) async fn run_with_grace(
         &mut self,
         command: &Command<'_>,
         descriptor: Option<OwnedFd>,
         timeout: Option<Duration>,
-        grace: Duration,
+        grace: Grace,
         job: Option<&Job>,
     ) -> Ending {
         while self.messages.try_recv().is_ok() {}
@@ -44,7 +51,8 @@ impl Kernel {
         let mut limit = timeout.unwrap_or(Duration::MAX);
         let mut deadline = std::pin::pin!(clock::sleep(limit));
         let mut next_progress = now + PROGRESS_EVERY;
-        let (mut timeout, mut interrupted) = (None, false);
+        let (mut timeout, mut interrupted, mut is_cancelled) = (None, false, false);
+        let mut progress = String::new();
         let sending = clock::timeout(limit.saturating_add(GRACE), self.send(command, descriptor));
         if sending.await.is_err() {
             return self.give_up(Some(limit)).await;
@@ -62,15 +70,24 @@ impl Kernel {
                 message = self.next_message() => match message {
                     Some((Message::Done(done), blob)) => {
                         self.note_background(done.writes);
-                        return Ending::Done { done: Box::new(Done { blob, ..done }), timeout };
+                        let done = Box::new(Done { blob, ..done });
+                        return match is_cancelled {
+                            true => Ending::Cancelled(Some(done)),
+                            false => Ending::Done { done, timeout },
+                        };
                     }
                     Some(_) => {}
+                    None if is_cancelled => return Ending::Cancelled(None),
                     None => return Ending::Died,
                 },
-                control = control => match control {
+                control = control, if !is_cancelled => match control {
                     Control::Cancel => {
-                        self.interrupt(started);
-                        return Ending::Cancelled;
+                        // A second interrupt would cut short the cleaning up after the first.
+                        if !interrupted {
+                            self.interrupt(started);
+                        }
+                        is_cancelled = true;
+                        deadline.set(clock::sleep(grace.after_cancel));
                     }
                     Control::Interrupt => {
                         if !std::mem::replace(&mut interrupted, true) {
@@ -88,8 +105,11 @@ impl Kernel {
                 () = &mut deadline => {
                     // An answer that is already in the pipe came in time.
                     self.ends.drain();
-                    deadline.set(clock::sleep(grace));
+                    deadline.set(clock::sleep(grace.after_timeout));
                     if self.messages.is_empty() {
+                        if is_cancelled {
+                            return Ending::Cancelled(None);
+                        }
                         if interrupted {
                             return self.give_up(timeout).await;
                         }
@@ -99,7 +119,10 @@ impl Kernel {
                 }
                 () = sleep_until(next_progress) => {
                     next_progress = Instant::now() + PROGRESS_EVERY;
-                    job.inspect(|job| job.log.push(&Event::Progress(output.latest_line())));
+                    let line = output.latest_line();
+                    if line != std::mem::replace(&mut progress, line.clone()) {
+                        job.inspect(|job| job.log.push(&Event::Progress(line)));
+                    }
                 }
                 () = output.queued.notified() => {
                     job.inspect(|job| job.forward(&output));
@@ -170,11 +193,6 @@ impl Kernel {
 
     pub(crate) fn clear_suspects(&self) {
         self.process.suspects.take();
-    }
-
-    /// Gives an interrupted cell its moment to stop, for when there is no snapshot to go back to.
-    pub(crate) async fn has_stopped(&mut self) -> bool {
-        matches!(clock::timeout(GRACE, self.next_message()).await, Ok(Some((Message::Done(_), _))))
     }
 
     /// Subprocesses of earlier cells, such as a server, are left alone.

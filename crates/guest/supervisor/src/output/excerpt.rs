@@ -44,6 +44,14 @@ impl Excerpt {
         }
     }
 
+    pub(super) fn lower_limit(&mut self, limit: usize) {
+        self.limit = self.limit.min(limit);
+        if let Some(overflow) = &mut self.overflow {
+            overflow.head = overflow.head.chars().take(self.limit / 2).collect();
+        }
+        self.push("");
+    }
+
     pub(super) fn finish(self) -> String {
         let Some(Overflow { head, saved, bytes }) = self.overflow else { return self.recent };
         let kept = self.limit / 2;

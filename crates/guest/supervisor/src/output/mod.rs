@@ -9,6 +9,7 @@ use std::io::Write;
 use std::mem;
 use std::path::Path;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -28,6 +29,8 @@ const MAX_IMAGE_BYTES: usize = 5 << 20;
 const MAX_BYTES_OF_IMAGES: usize = 20 << 20;
 const MAX_STREAMED_TEXT: usize = 16 << 20;
 const MAX_QUEUED_BYTES: usize = 128 << 20;
+/// `print` writes a line in several pieces. One that is unfinished for this long will stay so.
+const LINE_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Output that comes between cells waits here for the next one.
 pub(super) struct Collector {
@@ -41,6 +44,8 @@ pub(super) struct Collector {
 struct State {
     decoders: [Decoder; 2],
     terminal: Terminal,
+    /// When the last line got its first text.
+    line_began: Instant,
     excerpt: Excerpt,
     images: Vec<Image>,
     saved_images: Vec<OutputFile>,
@@ -83,9 +88,9 @@ impl Collector {
         let mut state = self.state.borrow_mut();
         let text = state.decoders[usize::from(stderr)].decode(bytes, false);
         self.clear_if_due(&mut state);
-        state.write(&text);
+        let settled = state.write(&text);
         if let Some(queue) = &mut state.queue {
-            queue.push_text(stderr, &text);
+            queue.push_text(stderr, &text, settled);
             self.queued.notify_one();
         }
     }
@@ -122,7 +127,22 @@ impl Collector {
         self.state.borrow().terminal.latest_line().chars().take(200).collect()
     }
 
-    /// Takes the text and images so far.
+    /// Takes the text and images so far of a cell that runs on.
+    pub(super) fn take_part(&self) -> (String, Vec<Image>) {
+        let state = &mut *self.state.borrow_mut();
+        let mut excerpt = mem::replace(&mut state.excerpt, self.new_excerpt());
+        excerpt.push(&state.terminal.take_open(state.line_began.elapsed() > LINE_PATIENCE));
+        state.saved_images.drain(..).for_each(|image| drop(image.keep()));
+        state.saved_bytes = 0;
+        (excerpt.finish(), mem::take(&mut state.images))
+    }
+
+    /// Has no more than this many characters taken next. The rest goes to a file.
+    pub(super) fn shorten(&self, limit: usize) {
+        self.state.borrow_mut().excerpt.lower_limit(limit);
+    }
+
+    /// Takes all the text and images that are left.
     pub(super) fn finish(&self) -> (String, Vec<Image>) {
         let mut state = self.state.replace(State::new(self.new_excerpt()));
         let unfinished = state.decoders.each_mut().map(|each| each.decode(&[], true)).concat();
@@ -194,6 +214,7 @@ impl State {
         Self {
             decoders: Default::default(),
             terminal: Terminal::default(),
+            line_began: Instant::now(),
             excerpt,
             images: Vec::new(),
             saved_images: Vec::new(),
@@ -203,17 +224,24 @@ impl State {
         }
     }
 
-    fn write(&mut self, text: &str) {
-        self.excerpt.push(&self.terminal.write(text));
+    /// Returns how many bytes can no longer be overwritten now.
+    fn write(&mut self, text: &str) -> usize {
+        if self.terminal.is_at_line_start() || text.contains('\n') {
+            self.line_began = Instant::now();
+        }
+        let settled = self.terminal.write(text);
+        self.excerpt.push(&settled);
+        settled.len()
     }
 }
 
 impl Queue {
-    fn push_text(&mut self, stderr: bool, text: &str) {
+    /// Only what is `settled` counts, or a day's progress bar would cost a cell its results.
+    fn push_text(&mut self, stderr: bool, text: &str, settled: usize) {
         if text.is_empty() || self.text_so_far > MAX_STREAMED_TEXT {
             return;
         }
-        self.text_so_far += text.len();
+        self.text_so_far += settled;
         match self.outputs.last_mut() {
             Some(Output::Stream { stderr: last, text: earlier }) if *last == stderr => {
                 earlier.push_str(text)

@@ -13,6 +13,8 @@ pub(super) struct Terminal {
     /// sequence cannot swallow the rest of the output.
     parser: Option<Box<vte::Parser>>,
     screen: Screen,
+    /// The line so far has been taken, so a line break that comes next adds no empty line.
+    is_line_taken: bool,
 }
 
 /// Decodes UTF-8 that arrives in pieces, replacing what is not valid.
@@ -29,11 +31,15 @@ struct Screen {
     below: Vec<String>,
     /// After a carriage return, the next text replaces the line.
     returned: bool,
+    /// Whether that has happened to this line.
+    is_redrawn: bool,
 }
 
 impl Terminal {
     /// Returns the text that can no longer change.
     pub(super) fn write(&mut self, text: &str) -> String {
+        let follows_taken_line = !text.is_empty() && mem::take(&mut self.is_line_taken);
+        let text = text.strip_prefix('\n').filter(|_| follows_taken_line).unwrap_or(text);
         for (index, line) in text.split('\n').enumerate() {
             if index > 0 {
                 self.parser = None;
@@ -55,6 +61,19 @@ impl Terminal {
     pub(super) fn latest_line(&self) -> &str {
         let mut lines = std::iter::once(&self.screen.line).chain(self.screen.above.iter().rev());
         lines.find(|line| !line.trim().is_empty()).map_or("", |line| line.trim())
+    }
+
+    /// Takes the lines that are still open. The last, if it is unfinished, goes only `with_last`,
+    /// or if it is a progress bar, whose next state replaces it anyway.
+    pub(super) fn take_open(&mut self, with_last: bool) -> String {
+        let Screen { above, line, below, is_redrawn, .. } = &mut self.screen;
+        let mut lines: Vec<String> = above.drain(..).collect();
+        if with_last || *is_redrawn {
+            self.is_line_taken |= !line.is_empty();
+            lines.push(mem::take(line));
+        }
+        lines.extend(below.drain(..).rev());
+        lines.join("\n").trim_end_matches('\n').to_owned()
     }
 
     /// The lines that were still open, without the line breaks at the end.
@@ -84,6 +103,7 @@ impl Screen {
     fn writable_line(&mut self) -> &mut String {
         if mem::take(&mut self.returned) {
             self.line.clear();
+            self.is_redrawn = true;
         }
         if self.line.len() > MAX_OPEN_LINE_BYTES {
             self.settled.extend(self.above.drain(..).map(|line| line + "\n"));
@@ -94,7 +114,7 @@ impl Screen {
 
     fn move_down(&mut self) {
         let next = self.below.pop();
-        self.returned = next.is_some();
+        (self.returned, self.is_redrawn) = (next.is_some(), false);
         self.above.push_back(mem::replace(&mut self.line, next.unwrap_or_default()));
         if self.above.len() > OPEN_LINES
             && let Some(line) = self.above.pop_front()
@@ -157,6 +177,17 @@ mod tests {
             shown(&[b"\router 0\n\rinner 0\x1b[A\n\rinner 9\x1b[A\router 1"]),
             "outer 1\ninner 9"
         );
+    }
+
+    #[test]
+    fn each_line_is_taken_once_and_a_bar_as_it_stands() {
+        let mut terminal = Terminal::default();
+        let mut part = |text, with_last| terminal.write(text) + &terminal.take_open(with_last);
+        assert_eq!(part("one\ntw", false), "one");
+        assert_eq!(part("o\nthree", true), "two\nthree");
+        assert_eq!(part("\nfour\n\r1%\r2%", false), "four\n2%");
+        assert_eq!(part("", false), "");
+        assert_eq!(part("\r3%\nend\n", false), "3%\nend");
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Puts the guest's typed outcomes into words. Nothing else does.
 
+pub(crate) mod evaluation;
 pub(crate) mod failure;
 pub(crate) mod files;
 pub(crate) mod note;

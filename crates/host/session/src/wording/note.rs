@@ -5,6 +5,9 @@ use takeback_wire::{Cancellation, FailedPreload, Note};
 use super::failure::{Failure, signal_name};
 use super::state::{self, Restored, snapshot_error};
 
+/// Within what a waiting note may hold.
+const MAX_PRINTED_BYTES: usize = 30 << 10;
+
 pub(crate) fn note(note: Note) -> String {
     match note {
         Note::NoSnapshot { label, cause } => format!(
@@ -52,6 +55,14 @@ fn cancellation(result: Cancellation) -> String {
     match result {
         Cancellation::TakenBack(restored) => {
             format!("The cancelled call was taken back. {}", Restored::from(restored))
+        }
+        Cancellation::StateKept(name) => format!(
+            "The cancelled cell's work is kept: restore_snapshot(\"{name:.100}\") gives the state in which it stopped, until another cell is cancelled or memory runs short."
+        ),
+        Cancellation::Printed(text) => {
+            let shown = &text[..text.floor_char_boundary(MAX_PRINTED_BYTES)];
+            let mark = if shown.len() < text.len() { "\n[… The rest is cut. …]" } else { "" };
+            format!("The cancelled cell had printed:\n{shown}{mark}")
         }
         Cancellation::Stopped => {
             "The cancelled cell was stopped. There was no snapshot, so its effects stay.".to_owned()

@@ -84,6 +84,7 @@ fn message(refusal: wire::Refusal) -> String {
             "Python is busy with a thread or a task, which was left to run. Try again later."
                 .to_owned()
         }
+        InNativeCode => "The cell is in native code, and did not come back to Python in time. It runs on: try again later.".to_owned(),
 
         UnknownBranch => "The session has been closed.".to_owned(),
         BranchClosed => "The session was closed while this call ran.".to_owned(),
