@@ -132,6 +132,7 @@ def test_subprocesses_are_ended_and_count_as_killed(agent):
     )
     reply = agent.crash()
     assert "3 subprocesses were ended" in reply and "returncode 255" not in reply
+    assert "rewound" not in reply
     assert agent.run("sleeper.wait(), done.wait(), await other.wait()", timeout=20) == "(-9, 1, -9)"
     assert not agent.find(lambda each: each.name() == "sleep")
 

@@ -65,6 +65,39 @@ def test_a_threaded_library_works_again_after_each_crash(agent, name):
         assert agent.run(use) == expected
 
 
+def test_threads_that_run_before_the_main_thread_find_everything_mended(agent):
+    agent.run(
+        "import asyncio, os, subprocess, threading, time\n"
+        "from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor\n"
+        "from takeback_kernel.link import Link\n"
+        "os.mkdir('here'); os.chdir('here')\n"
+        "processes = ProcessPoolExecutor(1); processes.submit(int).result()\n"
+        "manager, pool, pid = processes._executor_manager_thread, ThreadPoolExecutor(4), os.getpid()\n"
+        "def wake():\n"
+        "    while os.getpid() == pid: time.sleep(0.001)\n"
+        "def poll(child):\n"
+        "    while (status := child.poll()) is None: time.sleep(0.001)\n"
+        "    return status\n"
+        "begun = threading.Event()\n"
+        "async def in_a_loop():\n"
+        "    child = await asyncio.create_subprocess_exec('sleep', '999')\n"
+        "    begun.set(); wake(); await asyncio.sleep(0.001)\n"
+        "    return await child.wait()\n"
+        "one, two = (subprocess.Popen(['sleep', '999']) for _ in 'ab')\n"
+        "jobs = [pool.submit(one.wait), pool.submit(poll, two)]\n"
+        "jobs += [pool.submit(asyncio.run, in_a_loop()), pool.submit(lambda: wake() or os.getcwd())]\n"
+        "begun.wait(); greet = Link.receive_greeting\n"
+        "def last(link):\n"
+        "    for job in jobs: job.exception()\n"
+        "    manager.join()\n"
+        "    return greet(link)\n"
+        "Link.receive_greeting = last"
+    )
+    text = agent.crash("os.rmdir('../here')", on_error="rollback_files")
+    assert "Error" not in text and "255" not in text and "waitpid" not in text
+    assert agent.run("[job.result() for job in jobs]") == "[-9, -9, -9, '/app/here']"
+
+
 def test_a_restored_thread_keeps_its_locals_and_can_be_joined(agent):
     agent.run(
         "import queue, threading\njobs, local, results = queue.Queue(), threading.local(), []\n"

@@ -64,7 +64,7 @@ class Link:
         return _DESCRIPTOR.unpack(rights[0][2])[0] if rights else None
 
     def receive_greeting(self) -> Message:
-        """A clone's first message. This keeps the GIL, so that other threads get no turn."""
+        """A clone's first message. This keeps the GIL, which a busy thread is slow to give back."""
 
         def read(length: int) -> bytes:
             buffer = ctypes.create_string_buffer(length)

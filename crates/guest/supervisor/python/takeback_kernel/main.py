@@ -53,7 +53,7 @@ class Kernel:
             "diff": self.diff,
             "freeze": lambda: None,
         }
-        recovery.watch_children()
+        recovery.watch()
         inside.listen(link, self.background, self.freeze, self.serve)
 
     def serve(self) -> None:
@@ -151,7 +151,7 @@ class Kernel:
             self.shell.forget_rehearsals()
         link, notes = self.link, recovery.note()
         has_tasks = self.background.has_tasks()
-        woken = snapshot.freeze(channel, link.control.fileno(), link.output, has_tasks)
+        woken = snapshot.freeze(channel, link.control.fileno(), link.output, has_tasks, notes.steps)
         if not woken:
             return False
         self.pid = _getpid()

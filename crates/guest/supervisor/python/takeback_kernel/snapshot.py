@@ -2,10 +2,13 @@
 
 import ctypes
 import errno
+import gc
 import os
 import struct
 from _thread import allocate_lock
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import chain, compress, tee
 from time import process_time, sleep
 from typing import NamedTuple
 
@@ -69,12 +72,17 @@ def load(image: bytes) -> None:
         _arguments.rseq_size = ctypes.c_uint.in_dll(libc, "__rseq_size").value
 
 
-def freeze(channel: int, control: int, output: int, has_tasks: bool) -> Woken | None:
-    """Returns None in this process, and returns again in each clone that is woken later."""
+def freeze(
+    channel: int, control: int, output: int, has_tasks: bool, steps: Iterable[Iterator[object]]
+) -> Woken | None:
+    """Returns None in this process, and returns again in each clone that is woken later.
+
+    A clone advances each of the `steps` once, before any thread runs Python code.
+    """
     _release_free_memory()
     _arguments.channel, _arguments.control, _arguments.output = channel, control, output
     _arguments.has_tasks = has_tasks
-    result = _library.takeback_freeze(_reference) if _library else -errno.ENOSYS
+    result = _freeze(_library, steps) if _library else -errno.ENOSYS
     if result < 0:
         with suppress(OSError):
             os.write(channel, struct.pack("i", result))
@@ -104,6 +112,21 @@ def learn_hot_pages() -> None:
 
 def make_thread_read_only() -> bool:
     return _library is not None and _library.takeback_make_thread_read_only() == 0
+
+
+def _freeze(library: ctypes.PyDLL, steps: Iterable[Iterator[object]]) -> int:
+    result, again = tee(map(library.takeback_freeze, [_reference]))
+    in_a_clone = chain.from_iterable(compress([steps], map((0).__lt__, again)))
+    # A collection would run finalizers, which are Python code.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        # One call of C code does it all. At any bytecode, another thread could get the GIL.
+        list(map(next, in_a_clone))
+    finally:
+        if was_collecting:
+            gc.enable()
+    return int(next(result))
 
 
 def _put_objects_on_huge_pages(library: ctypes.PyDLL) -> None:

@@ -1,61 +1,73 @@
-"""Mends what Python remembers of its old process, in a clone that has just been woken."""
+"""Mends what Python remembers of its old process, in a clone that has just been woken.
 
-import asyncio
-import os
+Other threads run while ``recover`` does. What they must find mended is done in steps, before it.
+"""
+
+import ctypes
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any, NamedTuple
 
 from ..link import Message
 from ..snapshot import BRANCH, REPLACE, Woken
-from . import children, handles, work
-from .children import Children, note_children, watch_children
+from . import children, handles, pids, work, workers
+from .steps import Step, assign_pid, results
 
-__all__ = ["note", "recover", "watch_children"]
+__all__ = ["note", "recover", "watch"]
+
+_libc = ctypes.PyDLL(None)
+_libc.getcwd.restype = ctypes.c_char_p
+_PATH_MAX = 4096
+_folder = ctypes.create_string_buffer(_PATH_MAX)
+_has_folder = map(bool, results(_libc.getcwd, ctypes.create_string_buffer(_PATH_MAX), _PATH_MAX))
+
+_STEPS: list[Step] = [
+    children.RENEW_PROCESS,
+    *work.LIST_THREADS,
+    assign_pid(threading.main_thread(), "_native_id"),
+    # If the working folder was deleted, a restore of files may have made it again.
+    map(_libc.chdir, map((_folder, b".").__getitem__, _has_folder)),
+]
 
 
 class Notes(NamedTuple):
-    """What a clone could not find out for itself."""
+    """What a clone could not find out for itself, or not in time."""
 
-    children: Children
-    threads: work.Threads
-    folder: str | None
+    steps: Iterable[Step]
+    pools: list[Any]
+
+
+def watch() -> None:
+    children.watch_children()
+    pids.watch_event_loops()
 
 
 def note() -> Notes:
-    return Notes(note_children(), work.note_threads(), _working_folder())
+    """Comes just before a snapshot."""
+    children.note_children()
+    if not _libc.getcwd(_folder, _PATH_MAX):
+        _folder.value = b""
+    steps, pools = pids.file_system_steps(), []
+    if "multiprocessing" in sys.modules:
+        pools = workers.note_pools()
+        steps += workers.steps(pools)
+    return Notes(chain(_STEPS, pids.loop_steps.values(), steps), pools)
 
 
 def recover(woken: Woken, earlier: Notes, loop: Any, greeting: Message) -> list[Message]:
     """Returns what could not be restored."""
-    # First, and without any I/O, so that other threads have had no turn yet.
-    orphans = children.disown(earlier.children)
-    threading.main_thread()._native_id = os.getpid()  # type: ignore[attr-defined]
-    work.renumber(woken, earlier.threads)
-    if sys.version_info < (3, 12) and threading.active_count() > 1:
-        _remind_event_loops()
-    if kind := getattr(sys.modules.get("fsspec.asyn"), "AsyncFileSystem", None):
-        _reassure_file_systems(kind)
-    if earlier.folder and not _working_folder():
-        # It was deleted, and a restore of files may have made it again.
-        with suppress(OSError):
-            os.chdir(earlier.folder)
+    threads, orphans = work.take_threads(woken), children.disown()
+    workers.fail_jobs(earlier.pools)
     if greeting["seed"] is not None:
         _reseed(greeting["seed"])
     if woken.purpose not in (REPLACE, BRANCH):
         return []
-    losses = work.account(woken, earlier.threads, loop, greeting) + handles.mend(woken.losses)
+    losses = work.account(woken, threads, loop, greeting) + handles.mend(woken.losses)
     if woken.purpose == BRANCH:
         losses += [{"kind": "subprocess_stays", "name": name} for name in orphans]
     return losses
-
-
-def _working_folder() -> str | None:
-    try:
-        return os.getcwd()
-    except OSError:
-        return None
 
 
 def _reseed(seed: int) -> None:
@@ -68,25 +80,3 @@ def _reseed(seed: int) -> None:
         modules["numpy.random"].seed([seed & 0xFFFF_FFFF, seed >> 32, 1])
     if "torch" in modules:
         modules["torch"].manual_seed(seed)
-
-
-def _reassure_file_systems(kind: Any) -> None:
-    """fsspec takes a new pid to mean that its thread is gone, but the thread came along."""
-    for holder in (kind, *list(getattr(kind, "_cache", {}).values())):
-        holder._pid = os.getpid()
-    for subclass in kind.__subclasses__():
-        _reassure_file_systems(subclass)
-
-
-def _remind_event_loops() -> None:
-    """Before Python 3.12, a thread forgets its running loop when the pid changes."""
-    for innermost in sys._current_frames().values():
-        frame: Any = innermost
-        while frame and frame.f_code.co_name != "run_forever":
-            frame = frame.f_back
-        loop: Any = frame and frame.f_locals.get("self")
-        if isinstance(loop, asyncio.BaseEventLoop):
-            reminder = asyncio.Handle(asyncio._set_running_loop, (loop,), loop)
-            loop._ready.appendleft(reminder)  # type: ignore[attr-defined]
-            # The loop may be part of the way through a count of callbacks, so it needs one more.
-            loop.call_soon_threadsafe(int)

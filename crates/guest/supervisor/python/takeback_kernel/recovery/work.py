@@ -2,32 +2,47 @@
 
 import asyncio
 import os
+import re
 import sys
 import threading
-from _thread import _count
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..link import Message
 from ..snapshot import BRANCH, Halt, Woken
+from .steps import members, results
 
-# The threads that run Python code, by `ident`. None for one that `threading` did not start.
-Threads = dict[int, threading.Thread | None]
 
+class Thread(NamedTuple):
+    """One that runs Python code, as it was in the snapshot."""
+
+    # None if `threading` did not start it.
+    handle: threading.Thread | None
+    is_in_a_job: bool
+
+
+# By `ident`.
+Threads = dict[int, Thread]
+
+# These wait for a subprocess, and end with it.
+_WATCHER = re.compile(r"(asyncio-)?waitpid-\d+")
 _abandoned: list[object] = []
+_frames: dict[int, Any] = {}
+_handles: dict[int, threading.Thread] = {}
+LIST_THREADS = (
+    map(_frames.update, results(sys._current_frames)),
+    map(_handles.update, results(threading._active.copy)),  # type: ignore[attr-defined]
+)
 
 
-def note_threads() -> Threads:
-    """For before a snapshot. In a clone, a thread may end before it can be listed."""
-    if not _count():
-        return {}
-    known = {thread.ident: thread for thread in threading.enumerate()}
-    return {ident: known.get(ident) for ident in sys._current_frames()}
-
-
-def renumber(woken: Woken, threads: Threads) -> None:
+def take_threads(woken: Woken) -> Threads:
+    """What `LIST_THREADS` found. Any of them may have moved on or ended since."""
+    threads = {it: Thread(_handles.get(it), _waits_in_a_job(_frames[it])) for it in _frames}
     for kind, tid, subject in woken.losses:
-        if kind in ("idle", "busy") and (thread := threads.get(int(subject))):
-            thread._native_id = tid  # type: ignore[attr-defined]
+        if kind in ("idle", "busy") and (handle := _handles.get(int(subject))):
+            handle._native_id = tid  # type: ignore[attr-defined]
+    _frames.clear()
+    _handles.clear()
+    return threads
 
 
 def account(woken: Woken, threads: Threads, loop: Any, greeting: Message) -> list[Message]:
@@ -36,17 +51,20 @@ def account(woken: Woken, threads: Threads, loop: Any, greeting: Message) -> lis
     def idents(kind: str) -> list[int]:
         return [int(loss.subject) for loss in woken.losses if loss.kind == kind]
 
-    def names(chosen: list[int]) -> list[str]:
-        return [_thread_name(threads.get(ident)) for ident in chosen]
+    def handle(ident: int) -> threading.Thread | None:
+        return threads[ident].handle if ident in threads else None
 
-    stopped, suspected, frames = idents("stopped"), idents("suspected"), sys._current_frames()
-    # This frame would keep itself, and so all the others, alive.
-    del frames[threading.get_ident()]
+    def names(chosen: list[int]) -> list[str]:
+        found = [_thread_name(handle(ident)) for ident in chosen]
+        return [name for name in found if not _WATCHER.fullmatch(name)]
+
+    stopped, suspected = idents("stopped"), idents("suspected")
     under_way = [ident for ident in idents("busy") if ident in threads]
-    under_way += [ident for ident in idents("idle") if _waits_in_a_job(frames.get(ident))]
+    under_way += [it for it in idents("idle") if it in threads and threads[it].is_in_a_job]
     # An executor's thread loses only the job that it was running.
-    workers = list(getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", ()))
-    ended = [ident for ident in stopped + suspected if threads.get(ident) not in workers]
+    queues = getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", None)
+    workers = members(queues) if queues else []
+    ended = [ident for ident in stopped + suspected if handle(ident) not in workers]
     rewound = names([ident for ident in under_way if ident not in ended])
 
     tasks = _tasks(loop)
@@ -61,8 +79,8 @@ def account(woken: Woken, threads: Threads, loop: Any, greeting: Message) -> lis
     losses: list[Message] = [{"kind": "thread_stopped", "name": name} for name in names(stopped)]
     if cancelled:
         losses.append({"kind": "tasks_cancelled", "names": cancelled})
-    if suspected or cancelled_too:
-        losses.append({"kind": "suspects_stopped", "names": names(suspected) + cancelled_too})
+    if all_suspects := names(suspected) + cancelled_too:
+        losses.append({"kind": "suspects_stopped", "names": all_suspects})
     if rewound or tasks:
         kind = "doubled" if woken.purpose == BRANCH else "rewound"
         losses.append({"kind": kind, "threads": rewound, "tasks": list(map(_name, tasks.values()))})
@@ -106,7 +124,7 @@ def _abandon(task: Any) -> None:
     for callback, _ in getattr(waiter, "_callbacks", None) or ():
         if _owner(callback) is task:
             waiter.remove_done_callback(callback)
-    for handle in loop._ready:
+    for handle in list(loop._ready):
         if _owner(handle._callback) is task:
             handle.cancel()
     asyncio.Future.cancel(task)
