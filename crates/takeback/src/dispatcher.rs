@@ -4,20 +4,25 @@
 //! the means to report progress and to ask a person.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::{anyhow, bail};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use serde_json::{Value, json};
 use takeback_policy::{Answer, Approval, Arguments, Denial, Outcome, Ticket, Verdict};
 use takeback_sandbox::Report;
+use takeback_session::wording::running;
 use takeback_session::{Registry, Session};
+use tokio::time::Instant;
 
 use crate::app::App;
 use crate::magic::Magic;
 use crate::policy::{Judged, PendingCall};
-use crate::tools::{Admit, Call, Reply, SessionUse, Tool, UnknownTool, Work};
+use crate::tools::long_cell::{self, Cells, LongCell, Origin};
+use crate::tools::{
+    Admit, AdmitAs, Call, Reply, SessionUse, Tool, Toolbox, UnknownTool, Wait, Work, cell_reply,
+};
 
 /// Serves one grant.
 pub(crate) struct Dispatcher {
@@ -39,6 +44,8 @@ pub(crate) struct Client {
     pub answer: Option<Answer>,
     /// Asks a person while the call waits.
     pub ask: Option<Ask>,
+    /// How long its calls stay open, if neither they nor `--wait` say.
+    pub wait: Option<Duration>,
 }
 
 /// Gives `None` if no answer came.
@@ -50,6 +57,8 @@ pub(crate) enum NotRun {
 }
 
 /// The policy's refusal.
+#[derive(Debug, thiserror::Error)]
+#[error("{denial}")]
 pub(crate) struct Refused {
     pub denial: Denial,
     /// Set if the call may be repeated once a person has approved it.
@@ -86,26 +95,35 @@ impl Dispatcher {
         };
         let (observer, began) = (self.observer.as_ref(), Instant::now());
         let mut timer = Timer { observer, tool: name, began, outcome: Outcome::NotRun };
-        let prepared = self.prepare(tool, arguments, &client).await;
+        let prepared = self.prepare(tool, arguments, &client, began).await;
         let fault = match &prepared {
             Ok(_) if self.app.guard.is_none() => None,
-            Ok((call, _)) => tool.check(call, given).err().map(|error| format!("{error:#}")),
+            Ok((call, _)) => {
+                tool.check(call, given.clone()).err().map(|error| format!("{error:#}"))
+            }
             Err(error) => Some(format!("{error:#}")),
         };
-        let ticket = self.admit(judged, fault, &client).await.map_err(NotRun::Refused)?;
+        let mut ticket = self.admit(judged, fault, &client).await.map_err(NotRun::Refused)?;
 
         timer.outcome = Outcome::Cancelled;
-        let run = async {
-            let (call, work) = prepared?;
-            let takes_turns = tool.session == SessionUse::InTurn;
-            let _turn = if takes_turns { Some(call.session.turn().await) } else { None };
-            let reply = work.await.unwrap_or_else(|error| tool.reply_to_error(&error));
-            anyhow::Ok(reply.with_notes(&call.session.take_urgent_notes()))
+        let ran = match prepared {
+            Ok((call, work)) => run(tool, &call, work, given, &mut ticket).await,
+            Err(error) => Err(error),
         };
-        let reply = run.await.unwrap_or_else(|error| tool.reply_to_error(&error));
-        timer.outcome = if reply.is_error() { Outcome::Error } else { Outcome::Ok };
+        let answer = match ran {
+            Ok(reply) => Ok(reply),
+            Err(error) => match error.downcast() {
+                Ok(refused) => Err(NotRun::Refused(refused)),
+                Err(error) => Ok(tool.reply_to_error(&error)),
+            },
+        };
+        timer.outcome = match &answer {
+            Ok(reply) if reply.is_error() => Outcome::Error,
+            Ok(_) => Outcome::Ok,
+            Err(_) => Outcome::NotRun,
+        };
         ticket.finish(timer.outcome);
-        Ok(reply)
+        answer
     }
 
     /// Moves or removes a file, or moves a folder with these `members`, as a call of `tool`. It
@@ -122,7 +140,7 @@ impl Dispatcher {
         E: From<Denial> + From<takeback_session::Error>,
         Transfer: Future<Output = Result<T, E>>,
     {
-        let client = Client { report: Arc::new(|_| ()), answer: None, ask: None };
+        let client = Client { report: Arc::new(|_| ()), answer: None, ask: None, wait: None };
         let session = self.sessions.find(handle, client.report.clone()).await;
         let fault = session.as_ref().err().map(ToString::to_string);
         let arguments = in_session(json!({"relpath": relpath}), handle);
@@ -146,6 +164,7 @@ impl Dispatcher {
         tool: &Tool,
         mut arguments: Arguments,
         client: &Client,
+        arrived: Instant,
     ) -> anyhow::Result<(Call, Work)> {
         let handle = match arguments.shift_remove("session") {
             Some(Value::String(handle)) => handle,
@@ -155,12 +174,24 @@ impl Dispatcher {
         if tool.session == SessionUse::Named && handle.is_empty() {
             bail!("Missing argument `session`.");
         }
-        let session = self.sessions.find(&handle, client.report.clone()).await?;
+        let mut wait = None;
+        if tool.arguments().any(|(name, _)| name == "wait") {
+            let given = arguments.shift_remove("wait").map(|wait| Wait::new(wait.as_f64()));
+            let given = given.transpose().map_err(|why| anyhow!("Wrong argument `wait`: {why}."))?;
+            wait = given.or(self.app.options.wait).map(|wait| wait.0).or(client.wait);
+        }
+        let mut session = self.sessions.find(&handle, client.report.clone()).await?;
+        if tool.running_reply.is_some() && Toolbox::magic(tool.name(), &arguments).is_none() {
+            session = session.with_execution();
+        }
         let call = Call {
             host: self.app.host.clone(),
             sessions: self.sessions.clone(),
+            report: session.reporter(),
             session,
-            report: client.report.clone(),
+            arrived,
+            wait,
+            admit_as: self.clone().admitter_for_cell(client.clone()),
             admit: self.clone().admitter(handle, client.clone()),
         };
         Ok((call.clone(), tool.prepare(call, arguments)?))
@@ -174,6 +205,15 @@ impl Dispatcher {
             let (dispatcher, client) = (self.clone(), client.clone());
             let admit = async move { dispatcher.admit(judged, None, &client).await };
             admit.map(|ticket| ticket.map_err(|refused| refused.denial)).boxed()
+        })
+    }
+
+    /// Its refusal can carry an approval, since the tool has done nothing yet and can be repeated.
+    fn admitter_for_cell(self: Arc<Self>, client: Client) -> AdmitAs {
+        Arc::new(move |tool: &str, calls| {
+            let judged = self.app.toolbox.as_judged_all(tool, calls);
+            let (dispatcher, client) = (self.clone(), client.clone());
+            async move { anyhow::Ok(dispatcher.admit(judged, None, &client).await?) }.boxed()
         })
     }
 
@@ -210,6 +250,45 @@ impl Dispatcher {
             }
         }
     }
+}
+
+/// Runs an admitted call in its turn. Work that runs on after the reply takes the `ticket` along.
+async fn run(
+    tool: &Tool,
+    call: &Call,
+    work: Work,
+    arguments: Arguments,
+    ticket: &mut Ticket,
+) -> anyhow::Result<Reply> {
+    let (session, cell) = (&call.session, call.session.execution().zip(tool.running_reply));
+    let deadline = call.wait.filter(|_| cell.is_some()).map(|wait| call.arrived + wait);
+    let _turn = match tool.session {
+        SessionUse::InTurn => {
+            let turn = long_cell::turn(session, cell.is_some(), deadline).await;
+            Some(turn.ok_or_else(|| running::no_turn(session.runs_on()))?)
+        }
+        _ => None,
+    };
+    let (cells, error_reply) = (Cells::of(session), tool.error_reply);
+    let beside = cells.running().filter(|_| tool.session == SessionUse::InTurn);
+    let reply = match cell {
+        Some((execution, running_reply)) => {
+            let origin = Origin { tool: tool.name().to_owned(), arguments };
+            let cell = LongCell::new(execution, origin, running_reply);
+            let work = work.map(move |done| done.unwrap_or_else(|e| error_reply(format!("{e:#}"))));
+            cells.run(session, cell, work.boxed(), deadline, ticket).await?
+        }
+        None => match work.await {
+            Err(error) if error.is::<Refused>() => return Err(error),
+            done => done.unwrap_or_else(|error| tool.reply_to_error(&error)),
+        },
+    };
+    let mut notes = Vec::new();
+    if let Some(cell) = beside.filter(|_| session.take_look()) {
+        notes.push(running::state_before(&cell.execution.status().await));
+    }
+    notes.extend(session.take_urgent_notes());
+    Ok(cell_reply::with_notes(reply, &notes))
 }
 
 /// Tells the observer when it is dropped, so that a cancelled call is counted too.

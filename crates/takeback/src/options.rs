@@ -7,6 +7,7 @@ use takeback_sandbox::Bind;
 use takeback_sandbox::network::{Allowed, Mode};
 
 use crate::policy::PolicyOptions;
+use crate::tools::Wait;
 use crate::units::size;
 
 #[derive(Args, Clone)]
@@ -23,6 +24,9 @@ pub(crate) struct Options {
     /// The most characters of a cell's output in a reply. The rest goes to a file.
     #[arg(long, value_name = "CHARACTERS", default_value_t = 40_000, value_parser = clap::value_parser!(u32).range(100..=10_000_000))]
     pub max_output: u32,
+    /// How long a call that runs a cell stays open, unless it gives `wait`. The cell then runs on. Default: under the time limit of a client that is known to have one, or else until the cell ends.
+    #[arg(long, value_name = "SECONDS", value_parser = |text: &str| Wait::new(text.trim().parse().ok()))]
+    pub wait: Option<Wait>,
     /// The host folder seen as /app. Default: a fresh one in your data folder, which stays if it holds files, until `takeback cleanup --workspaces` removes it.
     #[arg(long, value_name = "DIR")]
     pub workspace: Option<PathBuf>,

@@ -14,6 +14,11 @@ pub enum Failure {
         after: Duration,
         raised: Option<Raised>,
     },
+    /// It was detached, was interrupted on request, and stopped.
+    Interrupted {
+        after: Duration,
+        raised: Option<Raised>,
+    },
     /// Its process is gone. The stack has the innermost frame first.
     Died {
         death: Death,

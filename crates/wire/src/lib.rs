@@ -9,6 +9,7 @@
 pub mod attach;
 mod channel;
 pub mod clock;
+mod detached;
 mod failure;
 mod files;
 mod format;
@@ -26,6 +27,7 @@ mod state;
 pub mod stdio;
 
 pub use channel::{Channel, MAX_BLOB_BYTES, MAX_JSON_BYTES, Receiver, Sender, encode, lengths};
+pub use detached::*;
 pub use failure::*;
 pub use files::*;
 pub use format::{list, size};

@@ -17,7 +17,7 @@ pub enum Event<T> {
     Running {
         number: u32,
     },
-    /// The latest line of output.
+    /// The latest line of output. Only the latest is kept, and no cursor counts it.
     Progress(String),
     Output(Output),
     /// For the next reply, whichever tool gives it.
@@ -56,6 +56,8 @@ pub struct Outcome {
     pub value: Value,
     /// The number that the code ran under. None for a call that ran no cell.
     pub cell: Option<u32>,
+    /// How long it ran in the live kernel.
+    pub duration: Duration,
     pub failure: Option<Failure>,
     /// Set if the cell was taken back.
     pub restored: Option<Restored>,

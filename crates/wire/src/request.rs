@@ -27,16 +27,25 @@ pub enum Request {
     /// Answer: [`Started`](super::Started). Asking again gives the first answer again.
     Boot(Box<Settings>),
     /// Queues a job, which belongs to its branch and outlives this channel. It is cancelled if
-    /// the whole link ends, since its host has then gone.
+    /// the whole link ends, since its host has then gone, unless it has been detached.
     Start { job: JobId, branch: u32, operation: Operation },
     /// Sends the job's [`Event`](super::Event)s up to its answer, but for the first `cursor`.
     Watch { job: JobId, cursor: u64 },
-    /// Stops a cell as Jupyter's button does: its effects stay, if it stops within a second.
+    /// Stops a cell as Jupyter's button does: its effects stay, if it stops in time.
     Interrupt { job: JobId },
     /// Replaces a cell's timeout with one that counts from now.
     SetDeadline { job: JobId, timeout: Option<Duration> },
     /// Says that nobody will read the answer. A cell is taken back, and a note tells the next job.
     Cancel { job: JobId },
+    /// Has a cell outlast the link of its host, and gives it longer to stop. The guest only keeps
+    /// `origin`. Answer: false if the job was still behind another cell, and has been cancelled.
+    Detach { job: JobId, origin: Value },
+    /// Takes a cell's output so far, which its outcome then lacks. Answer: [`Part`](super::Part).
+    Read { job: JobId },
+    /// Says that a detached cell's outcome has been passed on. Answer: whether nobody had said so.
+    Collect { job: JobId },
+    /// Answer: the branch's [`LastCell`](super::LastCell), if it has had one.
+    LastCell { branch: u32 },
     /// Ends a branch at once, even in the middle of a cell. Answer: `()`.
     Close { branch: u32 },
     /// Answer: a [`BranchInfo`](super::BranchInfo) for each open branch.
@@ -132,6 +141,36 @@ pub enum Operation {
     /// In a throw-away copy of the running cell, or else of the present state. It waits for no
     /// other job. Answer: [`Evaluation`](super::Evaluation).
     Evaluate { expression: String, timeout: Duration },
+}
+
+impl Operation {
+    /// Whether it runs a caller's code as a cell.
+    pub fn is_cell(&self) -> bool {
+        matches!(self, Self::Execute(_) | Self::Call(Call { place: Place::Transaction, .. }))
+    }
+
+    /// Whether it must wait for a running cell.
+    pub fn needs_kernel(&self, has_snapshots: bool) -> bool {
+        match self {
+            Self::Call(Call { place: Place::Copy(at) | Place::Look(at), .. }) => {
+                *at == Point::Present && !has_snapshots
+            }
+            Self::Execute(_) | Self::Call(_) | Self::Undo { .. } | Self::Restore { .. } => true,
+            _ => false,
+        }
+    }
+
+    /// Whether it wakes or keeps the present snapshot.
+    pub fn reads_the_present(&self) -> bool {
+        match self {
+            Self::Save { .. } => true,
+            Self::Fork(at) | Self::Call(Call { place: Place::Copy(at) | Place::Look(at), .. }) => {
+                *at == Point::Present
+            }
+            Self::Diff { old, new, .. } => [old, new].contains(&&Point::Present),
+            _ => false,
+        }
+    }
 }
 
 /// A state that a branch has had.

@@ -9,6 +9,7 @@ mod activity;
 mod attach;
 mod branch;
 mod context;
+mod detached;
 mod enter;
 mod files;
 mod frozen;

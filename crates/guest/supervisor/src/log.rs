@@ -17,6 +17,8 @@ const MAX_BYTES: usize = 128 << 20;
 #[derive(Default)]
 pub(crate) struct Log {
     entries: RefCell<Entries>,
+    /// The latest line of progress, and how many there have been. Hours of them must not pile up.
+    progress: RefCell<(Rc<Vec<u8>>, u64)>,
     grown: Notify,
 }
 
@@ -43,6 +45,10 @@ enum Next {
 impl Log {
     pub(crate) fn push(&self, event: &Event<()>) {
         match encode(event, 0) {
+            Ok(message) if matches!(event, Event::Progress(_)) => {
+                self.progress.replace_with(|(_, count)| (Rc::new(message), *count + 1));
+                self.grown.notify_waiters();
+            }
             Ok(message) => self.append([message, Vec::new()]),
             Err(error) => tracing::warn!("An output was dropped: {error}"),
         }
@@ -63,6 +69,7 @@ impl Log {
 
     /// Sends the events from `cursor` on, as they come.
     pub(crate) async fn send(&self, mut cursor: u64, sender: &mut Sender) -> io::Result<()> {
+        let mut progress_sent = 0;
         loop {
             let grown = self.grown.notified();
             let next = self.entries.borrow_mut().next(cursor);
@@ -77,7 +84,13 @@ impl Log {
                     sender.send(&Event::<()>::Skipped { events }, &[]).await?;
                     cursor += events;
                 }
-                Next::Wait => grown.await,
+                Next::Wait => {
+                    let (latest, count) = self.progress.borrow().clone();
+                    if std::mem::replace(&mut progress_sent, count) != count {
+                        sender.write(&latest).await?;
+                    }
+                    grown.await;
+                }
                 Next::End => return Ok(()),
             }
         }

@@ -8,8 +8,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 use takeback_wire::{
-    BranchInfo, Call, Cancellation, Event, Forked, JobId, Link, Operation, Place, Point, Refusal,
-    Started, TRUNK,
+    BranchInfo, Cancellation, Event, Forked, JobId, Link, Operation, Point, Refusal, Started, TRUNK,
 };
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -40,6 +39,7 @@ struct Entry {
     origin: Option<(u32, JobId)>,
     closed: CancellationToken,
     is_followed: Cell<bool>,
+    last_cell: RefCell<Option<Rc<Job>>>,
 }
 
 /// An answer, and its blob.
@@ -87,8 +87,18 @@ impl Sandbox {
 
     /// An answer that was sent may have gone down with the link, so it leaves word too.
     pub(crate) fn cancel_jobs_of(&self, link: &Link) {
-        for job in self.jobs.started_by(link) {
+        for job in self.jobs.started_by(link).into_iter().filter(|job| !job.is_detached()) {
             if job.log.is_answered() { self.leave_word(&job) } else { self.cancel(&job) }
+        }
+    }
+
+    pub(crate) fn last_cell(&self, branch: u32) -> Option<Rc<Job>> {
+        self.entry(branch).and_then(|entry| entry.last_cell.borrow().clone())
+    }
+
+    pub(crate) fn set_last_cell(&self, job: &Rc<Job>) {
+        if let Some(entry) = self.entry(job.branch) {
+            entry.last_cell.replace(Some(job.clone()));
         }
     }
 
@@ -115,19 +125,22 @@ impl Sandbox {
                 &look::evaluate(&entry.states, expression, *timeout, is_idle, job).await?,
             );
         }
-        let needs_kernel = match &operation {
-            Operation::Call(Call { place: Place::Copy(at) | Place::Look(at), .. }) => {
-                *at == Point::Present && !self.context.has_snapshots()
-            }
-            Operation::Execute(_) | Operation::Call(_) => true,
-            Operation::Undo { .. } | Operation::Restore { .. } => true,
-            _ => false,
-        };
+        let needs_kernel = operation.needs_kernel(self.context.has_snapshots());
         if !needs_kernel && entry.states.is_running_a_cell() {
             return self.use_states(&entry.states, job, operation).await;
         }
-        let turn = job.cancelled.run_until_cancelled(entry.branch.lock()).await;
-        let mut branch = turn.ok_or(Refusal::Cancelled)?;
+        let mut branch = tokio::select! {
+            biased;
+            () = job.cancelled.cancelled() => return Err(Refusal::Cancelled),
+            branch = entry.branch.lock() => branch,
+            // The job ahead was a cell that had yet to begin.
+            () = entry.states.cell_running(), if !needs_kernel => {
+                return self.use_states(&entry.states, job, operation).await;
+            }
+        };
+        if operation.is_cell() {
+            self.set_last_cell(job);
+        }
         for note in entry.states.take_cancellations() {
             job.log.push(&Event::Note(note.clone()));
             job.if_unread.borrow_mut().push(note);
@@ -140,7 +153,8 @@ impl Sandbox {
             Operation::Undo { steps, files } => branch.undo(steps, files).await?,
             Operation::Restore { point, files } => branch.restore(&point, files).await?,
             operation => {
-                if reads_the_present(&operation) && self.context.has_snapshots() {
+                // Background work may have outdated the snapshot.
+                if operation.reads_the_present() && self.context.has_snapshots() {
                     branch.refresh().await?;
                 }
                 return self.use_states(&entry.states, job, operation).await;
@@ -200,8 +214,8 @@ impl Sandbox {
 
     fn add(&self, number: u32, branch: Branch, origin: Option<(u32, JobId)>) {
         let (states, closed) = (branch.states.clone(), CancellationToken::new());
-        let entry =
-            Entry { branch: Mutex::new(branch), states, origin, closed, is_followed: false.into() };
+        let (branch, (is_followed, last_cell)) = (Mutex::new(branch), Default::default());
+        let entry = Entry { branch, states, origin, closed, is_followed, last_cell };
         self.branches.borrow_mut().insert(number, Rc::new(entry));
     }
 
@@ -226,19 +240,6 @@ async fn follow_background(entry: Weak<Entry>) {
         } else {
             pause = MIN_PAUSE;
         }
-    }
-}
-
-/// Whether it wakes or keeps the present snapshot, which background work may have outdated.
-fn reads_the_present(operation: &Operation) -> bool {
-    match operation {
-        Operation::Save { .. } => true,
-        Operation::Fork(at)
-        | Operation::Call(Call { place: Place::Copy(at) | Place::Look(at), .. }) => {
-            *at == Point::Present
-        }
-        Operation::Diff { old, new, .. } => [old, new].contains(&&Point::Present),
-        _ => false,
     }
 }
 

@@ -18,7 +18,7 @@ use crate::network::Relay;
 use crate::processes::Processes;
 use crate::sandbox::Sandbox;
 use crate::uplink::Uplink;
-use crate::{trace, transfer};
+use crate::{detached, trace, transfer};
 
 pub(crate) struct Supervisor {
     pub activity: Activity,
@@ -79,6 +79,16 @@ impl Supervisor {
             Request::Boot(_) => channel.sender.answer(Ok(&sandbox.started)).await,
             Request::Close { branch } => channel.sender.answer(sandbox.close(branch)).await,
             Request::Branches => channel.sender.answer(Ok(sandbox.branches())).await,
+            Request::Detach { job, origin } => {
+                channel.sender.answer(detached::detach(&sandbox, job, origin).await).await;
+            }
+            Request::Read { job } => channel.sender.answer(detached::read(&sandbox, job)).await,
+            Request::Collect { job } => {
+                channel.sender.answer(detached::collect(&sandbox, job)).await;
+            }
+            Request::LastCell { branch } => {
+                channel.sender.answer(Ok(detached::last_cell(&sandbox, branch))).await;
+            }
             Request::Tree => channel.sender.answer(Ok(context.tree.nodes())).await,
             Request::Upload { path, overwrite } => {
                 let uploaded = transfer::upload(context, &path, overwrite, &mut channel).await;

@@ -44,6 +44,13 @@ impl Ticket {
         }
     }
 
+    /// For work that goes on after its call has replied, and so can no longer be cancelled.
+    pub fn outlive_call(&mut self) {
+        if let Some(Pending { entry, .. }) = &mut self.0 {
+            entry.outcome = Outcome::Interrupted;
+        }
+    }
+
     pub(crate) fn new(
         log: Option<&Arc<AuditLog>>,
         call: &Call<'_>,

@@ -21,6 +21,8 @@ pub struct Call<'a> {
     pub also: &'a [(String, Arguments)],
     /// Why the call would fail, if that is known. It is then refused where a person would be asked.
     pub fault: Option<&'a str>,
+    /// It only sees through what an admitted call began, so it faces only the rules that name it.
+    pub is_follow_up: bool,
 }
 
 /// A person's decision, when it comes with the call instead of through the store.
@@ -55,6 +57,7 @@ impl<'a> Call<'a> {
             arguments,
             also: &[],
             fault: None,
+            is_follow_up: false,
         }
     }
 }

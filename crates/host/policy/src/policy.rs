@@ -65,9 +65,9 @@ impl Policy {
     /// Applies every rule that looks only at the call, and returns what is left to settle.
     pub(crate) fn judge(&self, call: &Call<'_>) -> Result<Plan<'_>, Denial> {
         let mut plan = Plan::default();
-        self.judge_as(call.tool, call.arguments, &mut plan)?;
+        self.judge_as(call.tool, call.arguments, call.is_follow_up, &mut plan)?;
         for (tool, arguments) in call.also {
-            self.judge_as(tool, arguments, &mut plan)?;
+            self.judge_as(tool, arguments, false, &mut plan)?;
         }
         Ok(plan)
     }
@@ -76,17 +76,18 @@ impl Policy {
         &'a self,
         tool: &str,
         arguments: &Arguments,
+        is_follow_up: bool,
         plan: &mut Plan<'a>,
     ) -> Result<(), Denial> {
         if self.hides(tool) {
             return Err(Denial::new("hide", format!("the tool {tool:.200} is hidden.")));
         }
         let own = self.tools.get(tool);
-        if own.is_none() && !self.allows_unlisted {
+        if own.is_none() && !self.allows_unlisted && !is_follow_up {
             let message = format!("the tool {tool:.200} is not listed, and the default is deny.");
             return Err(Denial::new("default", message));
         }
-        let sections = || own.into_iter().chain([&self.all_tools]);
+        let sections = || own.into_iter().chain((!is_follow_up).then_some(&self.all_tools));
         for rule in sections().flat_map(|section| &section.rules) {
             let is_new = !plan.rules.iter().any(|other| ptr::eq(*other, rule));
             match (rule.effect, rule.first_unmet(arguments)?) {

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use takeback_shared::lock;
 
 use crate::error::{Error, Result};
+use crate::queue::Queue;
 
 #[derive(Default)]
 pub(crate) struct Branch {
@@ -14,8 +15,9 @@ pub(crate) struct Branch {
     pub handle: String,
     /// What the guest knows it by.
     pub number: u32,
-    /// Calls take turns on this, in the order in which they came.
-    pub queue: Arc<tokio::sync::Mutex<()>>,
+    pub queue: Queue,
+    /// Set when a call reads the state before a cell that runs on, until its reply has said so.
+    pub has_looked: AtomicBool,
     /// Set when a job is cancelled, until the next call has asked what became of it.
     pub has_cancelled: AtomicBool,
     attachments: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,

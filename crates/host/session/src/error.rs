@@ -38,6 +38,10 @@ pub enum Error {
         "The connection to the sandbox failed ({0}), and this call was cancelled. The next call connects again, and says whether this one had taken effect."
     )]
     Disconnected(LinkFailure),
+    #[error(
+        "The connection to the sandbox failed ({0}), and the cell may still be running. wait_for_cell connects again."
+    )]
+    Unreachable(LinkFailure),
     #[error("Unknown session '{handle:.200}'. Known sessions: {known}.")]
     UnknownSession { handle: String, known: String },
 }
@@ -75,6 +79,14 @@ impl Error {
         match self {
             Self::Refused(refusal) => Some(refusal.reason),
             _ => None,
+        }
+    }
+
+    /// The end of a link cancels nothing that has been detached.
+    pub(crate) fn beside_running_cell(self) -> Self {
+        match self {
+            Self::Disconnected(failure) => Self::Unreachable(failure),
+            other => other,
         }
     }
 

@@ -50,6 +50,13 @@ impl Exchange {
         self.check(sent).await
     }
 
+    /// For a request that has no answer. It returns once the guest has acted on it.
+    pub(crate) async fn tell(mut self, request: &Request) -> Result<()> {
+        let (channel, _) = self.channel.as_mut().ok_or_else(Error::closed)?;
+        let told = self.sandbox.connection.while_alive(send_last(channel, request)).await;
+        self.check(told).await.map_err(Error::beside_running_cell)
+    }
+
     /// Not safe to cancel and call again.
     pub(crate) async fn receive<T: DeserializeOwned>(&mut self) -> Result<(T, Vec<u8>)> {
         self.receive_or(std::future::pending).await
@@ -103,9 +110,7 @@ impl Exchange {
         let Some((mut channel, permit)) = self.channel.take() else { return };
         self.sandbox.connection.cancel(async move {
             let _permit = permit;
-            channel.sender.send(&request, &[]).await?;
-            channel.sender.close().await?;
-            channel.receiver.drain().await
+            send_last(&mut channel, &request).await
         });
     }
 
@@ -115,6 +120,12 @@ impl Exchange {
             Err(error) => Err(lose(&self.slot, &self.sandbox, &error, self.is_background).await),
         }
     }
+}
+
+async fn send_last(channel: &mut Channel, request: &Request) -> io::Result<()> {
+    channel.sender.send(request, &[]).await?;
+    channel.sender.close().await?;
+    channel.receiver.drain().await
 }
 
 async fn lose(slot: &Slot, sandbox: &Sandbox, cause: &io::Error, is_background: bool) -> Error {

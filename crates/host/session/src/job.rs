@@ -11,16 +11,19 @@ use tokio::sync::Notify;
 use crate::branch::Branch;
 use crate::error::{Error, Result};
 use crate::exchange::Exchange;
+use crate::execution::Execution;
 use crate::wording::note::note;
 use crate::wording::outcome::Outcome;
 
-/// A job whose answer has not come yet. Dropping this cancels it.
+/// A job whose answer has not come yet. Dropping this cancels it, unless it is a cell that runs on.
 pub struct Running {
     exchange: Exchange,
     job: JobId,
     branch: Arc<Branch>,
     report: Report,
     interrupter: Interrupter,
+    /// Set if it is the cell of a call that may reply before it ends.
+    execution: Option<Arc<Execution>>,
     is_answered: bool,
 }
 
@@ -56,13 +59,28 @@ impl Running {
         branch: Arc<Branch>,
         operation: Operation,
         report: Report,
+        execution: Option<Arc<Execution>>,
     ) -> Result<Self> {
         let job = exchange.sandbox.new_job_id();
         exchange.queue(&Request::Start { job, branch: branch.number, operation })?;
-        let interrupter = Interrupter::default();
-        let mut running = Self { exchange, job, branch, report, interrupter, is_answered: false };
+        let mut running = Self::watching(exchange, branch, job, report, None);
         running.exchange.ask(&Request::Watch { job, cursor: 0 }).await?;
+        if let Some(execution) = &execution {
+            execution.add(job).await?;
+        }
+        running.execution = execution;
         Ok(running)
+    }
+
+    pub(crate) fn watching(
+        exchange: Exchange,
+        branch: Arc<Branch>,
+        job: JobId,
+        report: Report,
+        execution: Option<Arc<Execution>>,
+    ) -> Self {
+        let interrupter = Interrupter::default();
+        Self { exchange, job, branch, report, interrupter, execution, is_answered: false }
     }
 
     pub(crate) async fn outcome(mut self) -> Result<(Outcome, Vec<u8>)> {
@@ -85,7 +103,10 @@ impl Running {
             Request::Interrupt { job }
         };
         loop {
-            let (event, blob) = self.exchange.receive_or(&interrupt).await?;
+            let (event, blob) = match self.exchange.receive_or(&interrupt).await {
+                Ok(message) => message,
+                Err(error) => return Err(self.lose(error)),
+            };
             self.is_answered = matches!(event, wire::Event::Answer(_) | wire::Event::Refused(_));
             let event = match event {
                 wire::Event::Running { number } => Event::Running { number },
@@ -109,6 +130,20 @@ impl Running {
         }
     }
 
+    fn running_on(&self) -> Option<&Execution> {
+        self.execution.as_deref().filter(|execution| execution.runs_on())
+    }
+
+    /// Nobody may be waiting for a cell that runs on, so a loss of state is for the next call too.
+    fn lose(&self, error: Error) -> Error {
+        let Some(execution) = self.running_on() else { return error };
+        execution.has_lost_its_cell.store(true, Ordering::Relaxed);
+        if matches!(error, Error::Lost(_)) {
+            execution.slot.keep_loss(error.clone());
+        }
+        error.beside_running_cell()
+    }
+
     fn word(&self, outcome: wire::Outcome) -> Outcome {
         let (mut outcome, sandbox) = (Outcome::from(outcome), &self.exchange.sandbox);
         // A tool that asked for a value makes its own reply, which has no place for notes.
@@ -124,7 +159,7 @@ impl Drop for Running {
     fn drop(&mut self) {
         if self.is_answered {
             self.exchange.close_after_reply();
-        } else {
+        } else if self.running_on().is_none() {
             self.branch.has_cancelled.store(true, Ordering::Relaxed);
             self.exchange.close_with(Request::Cancel { job: self.job });
         }

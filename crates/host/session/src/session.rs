@@ -11,22 +11,24 @@ use takeback_sandbox::Report;
 use takeback_wire::{
     self as wire, Call, Cell, Difference, History, Operation, Point, Request, Saved, Started,
 };
-use tokio::sync::OwnedMutexGuard;
 
 use crate::branch::Branch;
 use crate::error::Result;
 use crate::exchange::Exchange;
+use crate::execution::Execution;
 use crate::job::Running;
+use crate::queue::Turn;
 use crate::sandbox::Sandbox;
 use crate::slot::Slot;
 use crate::wording::state::Restored;
-use crate::wording::{self, outcome::Outcome};
+use crate::wording::{self, outcome::Outcome, running};
 
 #[derive(Clone)]
 pub struct Session {
     pub(crate) slot: Arc<Slot>,
     pub(crate) branch: Arc<Branch>,
     pub(crate) report: Report,
+    pub(crate) execution: Option<Arc<Execution>>,
     is_background: bool,
 }
 
@@ -47,14 +49,38 @@ impl Session {
     }
 
     /// Hold this across a whole tool call, so that calls run in the order in which they came.
-    pub async fn turn(&self) -> OwnedMutexGuard<()> {
-        let turn = self.branch.queue.clone().lock_owned().await;
+    /// A cell that runs on after its reply does not hold it up.
+    pub async fn turn(&self) -> Turn {
+        let turn = self.join_queue(false);
+        turn.come().await;
+        self.ask_after_cancelled().await;
+        turn
+    }
+
+    /// A cell's turn does not come while another runs on.
+    pub fn join_queue(&self, is_cell: bool) -> Turn {
+        self.branch.queue.join(is_cell)
+    }
+
+    /// Begins each turn.
+    pub async fn ask_after_cancelled(&self) {
         if self.branch.has_cancelled.swap(false, Ordering::Relaxed) && self.slot.current().is_some()
         {
             // Any job waits for a cancelled one, and brings word of it. This call may start none.
             let _ = self.clone().in_background().history(false).await;
         }
-        turn
+    }
+
+    /// Refuses a call that would change the state under another call's cell.
+    pub fn require_no_running_cell(&self) -> Result<()> {
+        if self.is_beside_a_cell() { Err(running::needs_the_kernel().into()) } else { Ok(()) }
+    }
+
+    /// Has the reply say so, if the call is reading the state before a cell that runs on.
+    pub fn note_look(&self) {
+        if self.is_beside_a_cell() && !self.is_background {
+            self.branch.has_looked.store(true, Ordering::Relaxed);
+        }
     }
 
     /// A value that a toolset keeps with this session or branch until it is closed, one of each type.
@@ -149,7 +175,7 @@ impl Session {
     }
 
     pub(crate) fn new(slot: Arc<Slot>, branch: Arc<Branch>, report: Report) -> Self {
-        Self { slot, branch, report, is_background: false }
+        Self { slot, branch, report, execution: None, is_background: false }
     }
 
     /// For a request that is no job.
@@ -168,8 +194,26 @@ impl Session {
     }
 
     async fn start_job(&self, operation: Operation) -> Result<Running> {
-        Running::start(self.exchange().await?, self.branch.clone(), operation, self.report.clone())
+        let has_snapshots = self.slot.current().is_none_or(|it| it.started.snapshots_off.is_none());
+        if operation.needs_kernel(has_snapshots) {
+            self.require_no_running_cell()?;
+        } else if operation.reads_the_present() || matches!(operation, Operation::LastError { .. }) {
+            self.note_look();
+        }
+        let execution = self.execution.clone().filter(|_| operation.is_cell());
+        let exchange = match &execution {
+            Some(execution) => {
+                let opened = execution.interrupted.run_until_cancelled(self.exchange()).await;
+                opened.ok_or_else(running::interrupted_before_it_began)??
+            }
+            None => self.exchange().await?,
+        };
+        Running::start(exchange, self.branch.clone(), operation, self.report.clone(), execution)
             .await
+    }
+
+    fn is_beside_a_cell(&self) -> bool {
+        self.branch.queue.runs_on() && !self.execution.as_ref().is_some_and(|own| own.runs_on())
     }
 
     async fn exchange(&self) -> Result<Exchange> {

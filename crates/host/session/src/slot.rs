@@ -122,7 +122,7 @@ impl Slot {
         let sandbox = state.sandbox();
         if is_starting
             || sandbox.as_ref().is_some_and(|sandbox| sandbox.connection.is_busy())
-            || state.branches.iter().chain([&self.trunk]).any(|each| each.queue.try_lock().is_err())
+            || state.branches.iter().chain([&self.trunk]).any(|each| each.queue.is_busy())
         {
             state.last_used = now;
         } else if now.saturating_duration_since(state.last_used) > limit {
@@ -138,6 +138,23 @@ impl Slot {
                 None => {}
             }
         }
+    }
+
+    /// Whether other servers may be using its sandbox.
+    pub(crate) fn is_shared(&self) -> bool {
+        self.owner.persistent.is_some()
+    }
+
+    /// Whether it is shared and has a sandbox, which another server may have started.
+    pub(crate) async fn has_shared_sandbox(&self) -> bool {
+        let Some(persistent) = &self.owner.persistent else { return false };
+        let is_ours = |(handle, _): &(String, String)| *handle == self.trunk.handle;
+        self.current().is_some() || persistent.list().await.is_ok_and(|all| all.iter().any(is_ours))
+    }
+
+    /// Leaves a loss for the next call to report, as the one that met it has already replied.
+    pub(crate) fn keep_loss(&self, loss: Error) {
+        lock(&self.state).unreported = Some(loss);
     }
 
     /// The sandbox, if one has started.

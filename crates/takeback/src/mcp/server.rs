@@ -83,6 +83,7 @@ impl ServerHandler for Server {
             report: progress.reporter(),
             answer: retry.answer().cloned(),
             ask: Some(asker(context.clone())),
+            wait: None,
         };
         let arguments = request.arguments.unwrap_or_default();
         let answer = tokio::select! {

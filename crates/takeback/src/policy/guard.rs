@@ -30,11 +30,13 @@ pub(crate) struct PendingCall {
 pub(crate) struct Judged {
     pub call: (String, Arguments),
     pub also: Vec<(String, Arguments)>,
+    pub is_follow_up: bool,
 }
 
 impl Judged {
     pub(crate) fn local_call(&self) -> Call<'_> {
-        Call { also: &self.also, ..Call::local(&self.call.0, &self.call.1) }
+        let (also, is_follow_up) = (&self.also, self.is_follow_up);
+        Call { also, is_follow_up, ..Call::local(&self.call.0, &self.call.1) }
     }
 }
 

@@ -2,11 +2,13 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::future::BoxFuture;
-use takeback_policy::{Denial, Ticket};
+use takeback_policy::{Arguments, Denial, Ticket};
 use takeback_sandbox::Report;
 use takeback_session::{Registry, Session};
+use tokio::time::Instant;
 
 use crate::host_files::HostFiles;
 use crate::magic::Magic;
@@ -20,6 +22,10 @@ pub(crate) struct Call {
     /// Takes a line for the next progress notification.
     pub report: Report,
     pub admit: Admit,
+    pub admit_as: AdmitAs,
+    pub arrived: Instant,
+    /// How long it may stay open, if its tool takes `wait` and anything sets that.
+    pub wait: Option<Duration>,
 }
 
 /// What the operator has given the tools on this machine.
@@ -37,7 +43,16 @@ pub(crate) struct Host {
 pub(crate) type Admit =
     Arc<dyn Fn(&Magic) -> BoxFuture<'static, Result<Ticket, Denial>> + Send + Sync>;
 
+/// Takes a tool's name, and the sets of arguments with which one call must pass its rules.
+pub(crate) type AdmitAs =
+    Arc<dyn Fn(&str, Vec<Arguments>) -> BoxFuture<'static, anyhow::Result<Ticket>> + Send + Sync>;
+
 impl Call {
+    /// Has more work for a running cell judged, counted and audited as the tool that started it.
+    pub(crate) async fn admit_as(&self, tool: &str, calls: Vec<Arguments>) -> anyhow::Result<Ticket> {
+        (self.admit_as)(tool, calls).await
+    }
+
     /// Has a magic judged, counted and audited as the tool that it stands for.
     pub(crate) async fn admit(&self, magic: &Magic) -> Result<Ticket, Denial> {
         (self.admit)(magic).await

@@ -2,14 +2,16 @@
 
 pub(crate) mod cad;
 mod call;
+pub(crate) mod cell_reply;
 pub(crate) mod core;
+pub(crate) mod long_cell;
 pub(crate) mod notebook;
 mod notebook_flags;
 mod reply;
 mod tool;
 mod toolbox;
 
-pub(crate) use self::call::{Admit, Call, Host};
+pub(crate) use self::call::{Admit, AdmitAs, Call, Host};
 pub(crate) use self::reply::Reply;
-pub(crate) use self::tool::{Effect, Seconds, SessionUse, Tool, Work};
+pub(crate) use self::tool::{Effect, Seconds, SessionUse, Tool, Wait, Work};
 pub(crate) use self::toolbox::{DELETE_FILE, Document, Toolbox, UnknownTool};

@@ -6,6 +6,7 @@ use serde_json::json;
 use takeback_session::Outcome;
 use takeback_wire::Image;
 
+#[derive(Clone)]
 pub(crate) struct Reply(pub CallToolResult);
 
 impl Reply {

@@ -16,14 +16,18 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Value, json};
 
 use super::call::Call;
+use super::cell_reply;
+use super::long_cell::RunningReply;
 use super::reply::Reply;
 
 pub(crate) struct Tool {
     pub definition: rmcp::model::Tool,
     pub session: SessionUse,
+    /// Set if its work runs on when `wait` has passed.
+    pub running_reply: Option<RunningReply>,
     handler: Box<Handler>,
     check: Option<Box<Check>>,
-    error_reply: fn(String) -> Reply,
+    pub error_reply: fn(String) -> Reply,
 }
 
 /// A call whose arguments were found good. Nothing runs until it is awaited.
@@ -43,9 +47,15 @@ pub(crate) enum Effect {
 #[derive(Clone, Copy)]
 pub(crate) struct Seconds(pub Duration);
 
+/// How long a call stays open, written as a number of seconds. Unlike a timeout, it may be 0.
+#[derive(Clone, Copy)]
+pub(crate) struct Wait(pub Duration);
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum SessionUse {
     InTurn,
+    /// Acts on a cell that an earlier call started, and holds the turn only to find it.
+    FollowsCell,
     /// Must be named, and is not waited for.
     Named,
     None,
@@ -113,6 +123,7 @@ impl Tool {
         Self {
             definition,
             session: SessionUse::InTurn,
+            running_reply: None,
             handler,
             check: None,
             error_reply: Reply::error,
@@ -127,6 +138,29 @@ impl Tool {
     ) -> Self {
         let check = move |call: &Call, arguments| check(call, &parse(arguments)?);
         Self { check: Some(Box::new(check)), ..self }
+    }
+
+    /// Adds `wait`. Once that has passed, the call replies with the output so far, its work runs
+    /// on, and `wait_for_cell` gives the work's own reply.
+    pub(crate) fn with_wait(self) -> Self {
+        self.with_running_reply(cell_reply::running)
+    }
+
+    /// As [`Self::with_wait`], for a tool whose replies have a shape of their own.
+    pub(crate) fn with_running_reply(self, running_reply: RunningReply) -> Self {
+        Self { running_reply: Some(running_reply), ..self.with_wait_argument() }
+    }
+
+    /// Adds `wait`, and leaves it to the handler to keep to [`Call::wait`].
+    pub(crate) fn with_wait_argument(mut self) -> Self {
+        Arc::make_mut(&mut self.definition.input_schema)["properties"]["wait"] =
+            json!({"type": "number", "description": "Reply after this many seconds, and run on."});
+        self
+    }
+
+    /// For a tool that waits for a cell or interrupts one, which is allowed wherever the cell was.
+    pub(crate) fn following_a_cell(self) -> Self {
+        Self { session: SessionUse::FollowsCell, ..self.with_error_reply(cell_reply::failed) }
     }
 
     /// Puts `wrapper` around the work of each call.
@@ -219,6 +253,16 @@ impl<'de> Deserialize<'de> for Seconds {
                 Self::MAX_SECONDS
             ))),
         }
+    }
+}
+
+impl Wait {
+    /// `seconds` is None for what is no number.
+    pub(crate) fn new(seconds: Option<f64>) -> Result<Self, String> {
+        let most = Seconds::MAX_SECONDS;
+        let seconds = seconds.filter(|seconds| (0.0..=most).contains(seconds));
+        let wait = seconds.map(|seconds| Self(Duration::from_secs_f64(seconds.abs())));
+        wait.ok_or_else(|| format!("expected a number of seconds, from 0 to {most}"))
     }
 }
 

@@ -3,7 +3,7 @@
 use serde_json::Value;
 use takeback_policy::Arguments;
 
-use super::tool::Tool;
+use super::tool::{SessionUse, Tool};
 use crate::magic::Magic;
 use crate::policy::{Judged, Signatures};
 
@@ -62,15 +62,28 @@ impl Toolbox {
 
     /// A call that does another tool's work must pass the rules of both.
     pub(crate) fn as_judged(&self, tool: &str, arguments: Arguments) -> Judged {
-        let code = arguments.get("code").filter(|_| tool == "execute_ipython_cell");
-        let magic = code.and_then(Value::as_str).and_then(Magic::parse);
+        let magic = Self::magic(tool, &arguments);
         if let Some((name, Value::Object(mut given))) = magic.map(|magic| magic.as_tool()) {
             given.extend(arguments.get("session").map(|handle| ("session".into(), handle.clone())));
             let also = vec![self.spell_out(tool, arguments)];
-            return Judged { call: self.spell_out(name, given), also };
+            return Judged { call: self.spell_out(name, given), also, is_follow_up: false };
         }
         let also = (tool == DELETE_FILE).then(|| self.spell_out("upload_file", arguments.clone()));
-        Judged { call: self.spell_out(tool, arguments), also: Vec::from_iter(also) }
+        let is_follow_up = self.find(tool).is_ok_and(|own| own.session == SessionUse::FollowsCell);
+        Judged { call: self.spell_out(tool, arguments), also: Vec::from_iter(also), is_follow_up }
+    }
+
+    /// As one call that has each of these sets of arguments.
+    pub(crate) fn as_judged_all(&self, tool: &str, calls: Vec<Arguments>) -> Judged {
+        let mut calls = calls.into_iter().map(|arguments| self.spell_out(tool, arguments));
+        let call = calls.next().unwrap_or_else(|| (tool.to_owned(), Arguments::new()));
+        Judged { call, also: calls.collect(), is_follow_up: false }
+    }
+
+    /// The magic that a call consists of, if it is no cell.
+    pub(crate) fn magic(tool: &str, arguments: &Arguments) -> Option<Magic> {
+        let code = arguments.get("code").filter(|_| tool == "execute_ipython_cell");
+        code.and_then(Value::as_str).and_then(Magic::parse)
     }
 
     /// Moving a folder is one call, of its path with a final slash. Each of its files is judged too.
@@ -90,7 +103,7 @@ impl Toolbox {
         };
         let also = names.iter().map(file).collect();
         arguments["relpath"] = folder.into();
-        Judged { call: (tool, arguments), also }
+        Judged { call: (tool, arguments), also, is_follow_up: false }
     }
 
     /// Gives calls that mean the same the same arguments, so that a rule on one holds for all.

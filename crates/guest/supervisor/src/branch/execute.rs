@@ -1,7 +1,7 @@
 //! Runs a cell or a call in the live kernel, and takes it back if it must be.
 
 use std::rc::{Rc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use takeback_wire::{
     Call, Cancellation, Cell, Event, Failure, Label, Node, Note, OnError, Outcome, Place, Refusal,
@@ -101,7 +101,7 @@ impl Branch {
     }
 
     async fn run(&mut self, work: Work<'_>, job: &Rc<Job>) -> Result<(Outcome, Vec<u8>), Refusal> {
-        use Failure::{Cancelled, Died, Raised, TimedOut};
+        use Failure::{Cancelled, Died, Interrupted, Raised, TimedOut};
         let run = self.attempt(&work, job).await?;
         let before = self.present();
         let can_go_back = before.may_wake();
@@ -112,7 +112,9 @@ impl Branch {
             (Some(Cancelled | Died { .. }), _) => self.take_back(&run, work.on_error).await?,
             _ if work.kind == Kind::Query => Effect::Unchanged,
             (None, _) => self.keep(&run, work.kind),
-            (Some(Raised(_) | TimedOut { .. }), OnError::Keep) => self.keep(&run, work.kind),
+            (Some(Raised(_) | TimedOut { .. } | Interrupted { .. }), OnError::Keep) => {
+                self.keep(&run, work.kind)
+            }
             (Some(_), _) if can_go_back => self.take_back(&run, work.on_error).await?,
             (Some(_), _) => {
                 self.note(Note::NoRollback);
@@ -143,7 +145,7 @@ impl Branch {
         if job.cancelled.is_cancelled() {
             return Err(Refusal::Cancelled);
         }
-        job.began.set(Instant::now());
+        job.begin(work.code.map(|_| self.present().cells + 1), work.timeout, &self.output);
         if work.rich {
             let number = self.present().cells + u32::from(work.kind == Kind::Cell);
             job.log.push(&Event::Running { number });
@@ -151,7 +153,15 @@ impl Branch {
         }
         let (ending, after) = self.run_in_kernel(work, job).await?;
         let running = work.code.map(|code| (self.present().cells + 1, code));
-        let (cell, failure) = (running.unzip().0, self.live()?.failure(&ending, running));
+        let (cell, mut failure) = (running.unzip().0, self.live()?.failure(&ending, running));
+        // As at a timeout, even a cell that caught the interrupt has not done all of its work.
+        if let Ending::Done { done, timeout: None } = &ending
+            && job.is_detached()
+            && job.was_interrupted.get()
+        {
+            let (after, raised) = (job.began.get().elapsed(), done.error.clone());
+            failure = Some(Failure::Interrupted { after, raised });
+        }
         let done = ending.into_done();
         let is_done = done.is_some();
         let after = after.filter(|_| is_done);
@@ -190,6 +200,7 @@ impl Branch {
         context.uplink.set_route(job.branch, route);
         states.running.replace(Rc::downgrade(job));
         states.busy_kernel.replace(Some(kernel.while_busy()));
+        states.began_running.notify_waiters();
         let watch = context.watchdog.watch(kernel.pid());
         let ending =
             kernel.run_with_grace(&work.command, descriptor, work.timeout, grace, Some(job)).await;
@@ -258,7 +269,7 @@ impl Branch {
     /// Completes the outcome, and leaves word for the next reply in case nobody reads this one.
     fn report(&self, outcome: &mut Outcome, effect: &Effect, kind: Kind, job: &Job) {
         let State { id, label, .. } = self.present();
-        outcome.state = id;
+        (outcome.state, outcome.duration) = (id, job.began.get().elapsed());
         if kind != Kind::Query || outcome.failure.is_some() {
             job.forward(&self.output);
             if job.cancelled.is_cancelled() {

@@ -7,6 +7,7 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use takeback_wire::{Failure, History, Note, Point, Refusal, Saved};
+use tokio::sync::Notify;
 
 use crate::context::Context;
 use crate::frozen::Frozen;
@@ -33,6 +34,7 @@ pub(crate) struct States {
     /// The state in which the latest cancelled cell stopped, and the name that reaches it. It is
     /// not pinned, since nobody asked for it.
     cancelled: RefCell<Option<(String, State)>>,
+    pub(super) began_running: Notify,
     steps: RefCell<VecDeque<State>>,
     /// How many of those have gone to free memory, since a reply last said so.
     dropped_steps: Cell<usize>,
@@ -120,6 +122,12 @@ impl States {
         self.running.borrow().upgrade().is_some_and(|job| !job.cancelled.is_cancelled())
     }
 
+    pub(crate) async fn cell_running(&self) {
+        while !self.is_running_a_cell() {
+            self.began_running.notified().await;
+        }
+    }
+
     pub(crate) fn note(&self, note: Note) {
         let mut notes = self.notes.borrow_mut();
         if notes.len() == MAX_NOTES {
@@ -145,6 +153,7 @@ impl States {
             running: RefCell::default(),
             busy_kernel: RefCell::default(),
             cancelled: RefCell::default(),
+            began_running: Notify::new(),
             marks: RefCell::default(),
             notes: RefCell::default(),
         }

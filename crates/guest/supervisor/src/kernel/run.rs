@@ -58,6 +58,8 @@ impl Kernel {
             return self.give_up(Some(limit)).await;
         }
         let output = self.ends.output.clone();
+        // Work that is taken back whatever it does has nothing to save.
+        let longer_grace = || job.filter(|_| grace.after_timeout >= GRACE).and_then(Job::grace);
         loop {
             let control = async {
                 match job {
@@ -91,7 +93,7 @@ impl Kernel {
                     }
                     Control::Interrupt => {
                         if !std::mem::replace(&mut interrupted, true) {
-                            deadline.set(clock::sleep(GRACE));
+                            deadline.set(clock::sleep(longer_grace().unwrap_or(GRACE)));
                         }
                         self.interrupt(started);
                     }
@@ -105,7 +107,7 @@ impl Kernel {
                 () = &mut deadline => {
                     // An answer that is already in the pipe came in time.
                     self.ends.drain();
-                    deadline.set(clock::sleep(grace.after_timeout));
+                    deadline.set(clock::sleep(longer_grace().unwrap_or(grace.after_timeout)));
                     if self.messages.is_empty() {
                         if is_cancelled {
                             return Ending::Cancelled(None);

@@ -20,6 +20,8 @@ pub enum Cause {
     Exception,
     /// Interrupted at its timeout, and stopped.
     Timeout,
+    /// Interrupted by `interrupt_cell`, and stopped.
+    Interrupted,
     /// Would not stop when interrupted, and was ended.
     Hang,
     Crash,
@@ -53,6 +55,14 @@ impl Failure {
                 let summary = format!("Timed out: {subject} was interrupted after {seconds} s.");
                 let error = Raised { message: summary.clone(), ..named("TimeoutError") };
                 (Cause::Timeout, summary, raised.unwrap_or(error))
+            }
+            wire::Failure::Interrupted { after, raised } => {
+                let after = after.as_secs_f64();
+                let summary = format!(
+                    "Stopped: {subject} was interrupted by interrupt_cell after {after:.1} s."
+                );
+                let error = Raised { message: summary.clone(), ..named("KeyboardInterrupt") };
+                (Cause::Interrupted, summary, raised.unwrap_or(error))
             }
             wire::Failure::Cancelled => {
                 (Cause::Cancelled, format!("Cancelled: {subject} was stopped."), named("Cancelled"))

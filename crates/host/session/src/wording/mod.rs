@@ -7,6 +7,7 @@ pub(crate) mod note;
 pub(crate) mod outcome;
 pub(crate) mod refusal;
 pub(crate) mod save;
+pub mod running;
 pub(crate) mod state;
 
 pub use note::failed_preload;

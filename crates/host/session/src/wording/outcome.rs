@@ -1,5 +1,7 @@
 //! What came of a cell or a call.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 use takeback_wire::{self as wire, Image, LastError};
 
@@ -15,6 +17,9 @@ pub struct Outcome {
     pub images: Vec<Image>,
     /// What a called function returned.
     pub value: Value,
+    /// The number that the code ran under. None for a call that ran no cell.
+    pub cell: Option<u32>,
+    pub duration: Duration,
     pub failure: Option<Failure>,
     /// Set if the cell was taken back.
     pub restored: Option<Restored>,
@@ -64,6 +69,8 @@ impl From<wire::Outcome> for Outcome {
             text: outcome.text,
             images: outcome.images,
             value: outcome.value,
+            cell: outcome.cell,
+            duration: outcome.duration,
             failure: outcome.failure.map(|failure| Failure::new(failure, outcome.cell)),
             restored: outcome.restored.map(Restored::from),
             notes: outcome.notes.into_iter().map(note).collect(),

@@ -7,7 +7,7 @@ use takeback_wire::{self as wire, Cell};
 
 use crate::code::check_size;
 use crate::magic::Magic;
-use crate::tools::{Call, Reply, Seconds};
+use crate::tools::{Call, Reply, Seconds, cell_reply};
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct Arguments {
@@ -36,14 +36,14 @@ pub(crate) async fn execute_ipython_cell(
     check_size(&code)?;
     // The dispatcher has judged this very call as the magic's tool too.
     if let Some(magic) = Magic::parse(&code) {
-        return Ok(Reply::of_magic(match magic.run(&call.session).await {
+        return Ok(cell_reply::structured(Reply::of_magic(match magic.run(&call.session).await {
             Err(Error::Refused(refusal)) => Err(format!("UsageError: {refusal}")),
             result => Ok(result?),
-        }));
+        })));
     }
     let cell =
         Cell { code, timeout: Some(timeout.0), on_error: on_error.into(), ..Cell::default() };
-    Ok(Reply::of_cell(call.session.execute(cell).await?))
+    Ok(cell_reply::ended(call.session.execute(cell).await?))
 }
 
 impl From<OnError> for wire::OnError {

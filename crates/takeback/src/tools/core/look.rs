@@ -5,11 +5,12 @@ use std::fmt::Write;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use takeback_session::{file_name, no_history};
+use takeback_session::{Error, file_name, no_history};
 use takeback_wire::{self as wire, Difference, FileChanges, Place, Point};
 
 use super::snapshots::point;
-use crate::tools::{Call, Reply, Seconds};
+use crate::tools::long_cell::Cells;
+use crate::tools::{Call, Reply, Seconds, cell_reply};
 
 const MAX_DIFF_LINES: usize = 200;
 
@@ -81,7 +82,13 @@ pub(crate) async fn state(
     let (function, arguments) = ("variables.overview".to_owned(), json!({"hide_from": hide_from}));
     let look =
         wire::Call { function, arguments, timeout: timeout.0, place: Place::Look(Point::Present) };
-    let mut state = match call.session.call(look).await?.0.into_value() {
+    let running = Cells::of(&call.session).running();
+    let variables = match call.session.call(look).await {
+        // Without snapshots there is no state before a running cell to look at.
+        Err(Error::Refused(refusal)) if running.is_some() => Err(refusal),
+        called => called?.0.into_value(),
+    };
+    let mut state = match variables {
         Ok(variables) if variables.is_object() => variables,
         // The rest is still worth having when a `__repr__` hangs.
         other => {
@@ -96,6 +103,15 @@ pub(crate) async fn state(
         json!({"used_bytes": history.memory_bytes, "limit_bytes": history.memory_limit_bytes});
     state["undo_steps"] = json!(history.undo_steps);
     state["state"] = json!(takeback_session::wording::label(history.label));
+    state["running"] = Value::Null;
+    if let Some(cell) = running {
+        let status = cell.execution.status().await;
+        state["running"] = json!({
+            "cell": status.number,
+            "seconds": cell_reply::seconds(status.elapsed),
+            "seconds_left": status.left.map(cell_reply::seconds),
+        });
+    }
     state["workspace"] =
         json!(call.session.host_workspace().await?.map(|folder| folder.display().to_string()));
     Ok(state)

@@ -6,23 +6,18 @@ mod read_file;
 mod sessions;
 pub(crate) mod snapshots;
 mod transfer;
+mod wait;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::json;
 
 use super::Effect::{Adds, Changes, Reads, RunsCode};
-use super::{Tool, Toolbox};
+use super::{Tool, Toolbox, cell_reply};
 
 #[derive(Deserialize, JsonSchema)]
 pub(crate) struct NoArguments {}
 
 pub(crate) fn add_to(toolbox: &mut Toolbox) {
-    let cell_result = json!({
-        "type": "object",
-        "properties": {"result": {"type": "string"}, "notes": {"type": "array", "items": {"type": "string"}}},
-        "required": ["result"],
-    });
     let tools = [
         Tool::new(
             "execute_ipython_cell",
@@ -32,7 +27,19 @@ pub(crate) fn add_to(toolbox: &mut Toolbox) {
              out of memory is taken back, and all earlier state is kept.",
             execute::execute_ipython_cell,
         )
-        .with_output_schema(cell_result),
+        .with_wait()
+        .with_error_reply(cell_reply::failed)
+        .with_output_schema(cell_reply::schema()),
+        Tool::new(
+            "wait_for_cell",
+            RunsCode,
+            "Get a running cell's new output, and its result once it ends.",
+            wait::wait_for_cell,
+        )
+        .with_wait_argument()
+        .following_a_cell(),
+        Tool::new("interrupt_cell", Changes, "Stop the running cell with KeyboardInterrupt.", wait::interrupt_cell)
+            .following_a_cell(),
         Tool::new("upload_file", Changes, "Copy a file from the host to /app.", transfer::upload_file)
             .with_check(transfer::check_upload),
         Tool::new("download_file", Changes, "Copy a file from /app to the host.", transfer::download_file)
