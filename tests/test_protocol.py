@@ -52,9 +52,11 @@ def raw():
 @pytest.mark.parametrize("revision", ["2025-06-18", "2025-11-25"])
 def test_each_revision_with_a_handshake_is_served(raw, revision):
     assert raw.initialize(revision)["protocolVersion"] == revision
-    assert raw.run("import os; os.system('echo shell'); 6 * 7") == {
+    reply = raw.run("import os; os.system('echo shell'); 6 * 7")
+    assert reply["structuredContent"].pop("seconds") >= 0
+    assert reply == {
         "content": [{"type": "text", "text": "shell\n42"}],
-        "structuredContent": {"result": "shell\n42"},
+        "structuredContent": {"result": "shell\n42", "status": "ok", "cell": 1},
         "isError": False,
     }
 
@@ -91,7 +93,7 @@ def test_no_malformed_message_ends_the_server(raw):
     assert (
         raw.exchange(b'\xef\xbb\xbf{"jsonrpc": "2.0", "id": 6, "method": "ping"}\r')["result"] == {}
     )
-    assert raw.run("x")["structuredContent"] == {"result": "1"}
+    assert raw.run("x")["structuredContent"]["result"] == "1"
 
 
 def test_a_wrong_argument_is_named(agent):

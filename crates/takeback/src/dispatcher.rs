@@ -177,7 +177,8 @@ impl Dispatcher {
         let mut wait = None;
         if tool.arguments().any(|(name, _)| name == "wait") {
             let given = arguments.shift_remove("wait").map(|wait| Wait::new(wait.as_f64()));
-            let given = given.transpose().map_err(|why| anyhow!("Wrong argument `wait`: {why}."))?;
+            let given =
+                given.transpose().map_err(|why| anyhow!("Wrong argument `wait`: {why}."))?;
             wait = given.or(self.app.options.wait).map(|wait| wait.0).or(client.wait);
         }
         let mut session = self.sessions.find(&handle, client.report.clone()).await?;

@@ -197,7 +197,8 @@ impl Session {
         let has_snapshots = self.slot.current().is_none_or(|it| it.started.snapshots_off.is_none());
         if operation.needs_kernel(has_snapshots) {
             self.require_no_running_cell()?;
-        } else if operation.reads_the_present() || matches!(operation, Operation::LastError { .. }) {
+        } else if operation.reads_the_present() || matches!(operation, Operation::LastError { .. })
+        {
             self.note_look();
         }
         let execution = self.execution.clone().filter(|_| operation.is_cell());

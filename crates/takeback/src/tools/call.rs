@@ -49,7 +49,11 @@ pub(crate) type AdmitAs =
 
 impl Call {
     /// Has more work for a running cell judged, counted and audited as the tool that started it.
-    pub(crate) async fn admit_as(&self, tool: &str, calls: Vec<Arguments>) -> anyhow::Result<Ticket> {
+    pub(crate) async fn admit_as(
+        &self,
+        tool: &str,
+        calls: Vec<Arguments>,
+    ) -> anyhow::Result<Ticket> {
         (self.admit_as)(tool, calls).await
     }
 

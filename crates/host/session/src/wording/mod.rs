@@ -6,8 +6,8 @@ pub(crate) mod files;
 pub(crate) mod note;
 pub(crate) mod outcome;
 pub(crate) mod refusal;
-pub(crate) mod save;
 pub mod running;
+pub(crate) mod save;
 pub(crate) mod state;
 
 pub use note::failed_preload;
