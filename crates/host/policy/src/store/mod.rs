@@ -144,8 +144,8 @@ impl Store {
     /// `None` if the file is of a later version.
     fn prepare(mut connection: Connection) -> rusqlite::Result<Option<Self>> {
         connection.busy_timeout(BUSY_TIMEOUT)?;
-        // A commit survives the death of the process, and waits for no disk.
-        connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")?;
+        // A charge that a power cut lost would let its call be made once more.
+        connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")?;
         let setup = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let version: u32 = setup.pragma_query_value(None, "user_version", |row| row.get(0))?;
         let Some(migrations) = MIGRATIONS.get(version as usize..) else { return Ok(None) };
@@ -162,4 +162,18 @@ const SWEEP_INTERVAL: i64 = 600 * SECOND;
 
 fn is_busy(error: &rusqlite::Error) -> bool {
     error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_commit_waits_for_the_disk() {
+        const FULL: u32 = 2;
+        let folder = tempfile::tempdir().unwrap();
+        let Store { connection, .. } = Store::open(folder.path()).unwrap();
+        let level = connection.pragma_query_value(None, "synchronous", |row| row.get::<_, u32>(0));
+        assert_eq!(level.unwrap(), FULL);
+    }
 }
