@@ -1,4 +1,4 @@
-//! Copies the files that were there at the start, while cells already run.
+//! Copies the files that were there at the start, while Python starts.
 
 use std::sync::Arc;
 

@@ -3,9 +3,8 @@
 use std::collections::HashSet;
 use std::mem;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
-use std::thread;
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::thread::{self, JoinHandle};
 
 use takeback_shared::lock;
 use takeback_wire::{Gap, Obstacle, Unavailable};
@@ -32,13 +31,11 @@ impl History {
         let history = Self(Arc::new(Shared {
             inner: Mutex::new(Inner {
                 tracker: Err(Unavailable::StillScanning),
-                first_scan_wait: Some(options.first_scan_wait),
                 running: Vec::new(),
                 exempt: HashSet::new(),
-                has_missed_cells: false,
                 unreported: Coverage::default(),
             }),
-            copied: Condvar::new(),
+            first_copy: Mutex::default(),
             registry: Arc::default(),
         }));
         let started = Root::new(folder).map_err(Unavailable::from).and_then(|root| {
@@ -50,26 +47,38 @@ impl History {
             let thread = thread::Builder::new().name("file-history".into());
             Ok(thread.spawn(move || scan_and_copy(&shared, root, options))?)
         });
-        if let Err(cause) = started {
-            let mut inner = history.lock();
-            (inner.tracker, inner.first_scan_wait) = (Err(cause), None);
+        match started {
+            Ok(thread) => *lock(&history.0.first_copy) = Some(thread),
+            Err(cause) => history.lock().tracker = Err(cause),
         }
         history
     }
 
+    /// Whether the files that were there at the start have been copied, as far as they will be.
+    pub fn has_first_copy(&self) -> bool {
+        let thread = self.0.first_copy.try_lock();
+        thread.is_ok_and(|thread| thread.as_ref().is_none_or(JoinHandle::is_finished))
+    }
+
+    /// A file that changed before this could not be taken back.
+    pub fn wait_for_first_copy(&self) {
+        // The lock is held throughout, so that other callers wait too.
+        let mut thread = lock(&self.0.first_copy);
+        let _ = thread.take().map(JoinHandle::join);
+    }
+
     /// Whether `begin` or `end` would return within microseconds if called now.
     pub fn is_quiet(&self) -> bool {
-        self.0.inner.try_lock().is_ok_and(|mut inner| {
-            inner.first_scan_wait.is_none()
-                && inner.tracker.as_mut().map_or(true, Tracker::is_quiet)
-        })
+        let is_quiet =
+            |mut inner: MutexGuard<Inner>| inner.tracker.as_mut().map_or(true, Tracker::is_quiet);
+        self.has_first_copy() && self.0.inner.try_lock().is_ok_and(is_quiet)
     }
 
     /// From now until `end`, changes are the work of `branch`. Returns the moment before them.
     pub fn begin(&self, branch: Branch) -> Point {
-        let mut inner = self.ready();
+        self.wait_for_first_copy();
+        let mut inner = self.lock();
         inner.sync(&self.0.registry, None);
-        inner.has_missed_cells |= inner.tracker.is_err();
         if !inner.running.contains(&branch) {
             inner.running.push(branch);
         }
@@ -139,8 +148,7 @@ impl History {
     /// What it takes to get from one point to another, in either order.
     pub fn between(&self, from: &Point, to: &Point) -> Result<Vec<Difference>, Unavailable> {
         let inner = self.lock();
-        inner.tracker_for(to)?;
-        let timeline = &inner.tracker_for(from)?.timeline;
+        let timeline = &inner.tracker()?.timeline;
         let (from, to) = (from.0.tick, to.0.tick);
         let names = timeline.changed_after(from.min(to)).into_iter();
         Ok(names
@@ -222,37 +230,18 @@ impl History {
     fn lock(&self) -> MutexGuard<'_, Inner> {
         lock(&self.0.inner)
     }
-
-    /// Gives the first copy its one chance to finish.
-    fn ready(&self) -> MutexGuard<'_, Inner> {
-        let inner = self.lock();
-        let Some(first_scan_wait) = inner.first_scan_wait else { return inner };
-        let waited = self
-            .0
-            .copied
-            .wait_timeout_while(inner, first_scan_wait, |at| at.first_scan_wait.is_some());
-        let (mut inner, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        inner.first_scan_wait = None;
-        if matches!(inner.tracker, Err(Unavailable::StillScanning)) {
-            inner.unreported.off = Some(Unavailable::StillScanning);
-        }
-        inner
-    }
 }
 
 struct Shared {
     inner: Mutex<Inner>,
-    copied: Condvar,
+    first_copy: Mutex<Option<JoinHandle<Option<()>>>>,
     registry: Arc<Mutex<Registry>>,
 }
 
 struct Inner {
     tracker: Result<Tracker, Unavailable>,
-    /// `None` once the first copy is done, or has been waited for.
-    first_scan_wait: Option<Duration>,
     running: Vec<Branch>,
     exempt: HashSet<PathBuf>,
-    has_missed_cells: bool,
     unreported: Coverage,
 }
 
@@ -295,17 +284,13 @@ impl Inner {
 
     fn point(&self, registry: &Arc<Mutex<Registry>>) -> Point {
         match &self.tracker {
-            Ok(tracker) => Point::new(registry, tracker.tick, false, tracker.pins()),
-            Err(_) => Point::new(registry, 0, true, Vec::new()),
+            Ok(tracker) => Point::new(registry, tracker.tick, tracker.pins()),
+            Err(_) => Point::new(registry, 0, Vec::new()),
         }
     }
 
-    fn tracker_for(&self, point: &Point) -> Result<&Tracker, Unavailable> {
-        let tracker = self.tracker.as_ref().map_err(Clone::clone)?;
-        if point.0.is_early && self.has_missed_cells {
-            return Err(Unavailable::StillScanning);
-        }
-        Ok(tracker)
+    fn tracker(&self) -> Result<&Tracker, Unavailable> {
+        self.tracker.as_ref().map_err(Clone::clone)
     }
 
     fn plan(
@@ -327,7 +312,7 @@ impl Inner {
     }
 
     fn deltas(&self, branch: Branch, point: &Point) -> Result<Vec<Delta>, Unavailable> {
-        let timeline = &self.tracker_for(point)?.timeline;
+        let timeline = &self.tracker()?.timeline;
         let mut deltas = match point.end() {
             Some(until) => timeline.deltas_until(point.0.tick, until, branch),
             None => timeline.deltas(point.0.tick, branch),
@@ -351,7 +336,7 @@ impl Inner {
     /// The notebooks that a cell of `branch` may have made, overwritten or removed since `point`,
     /// each with its lost versions.
     fn changed_notebooks(&self, branch: Branch, point: &Point) -> Vec<(Name, Vec<Arc<Version>>)> {
-        let Ok(Tracker { timeline, .. }) = self.tracker_for(point) else { return Vec::new() };
+        let Ok(Tracker { timeline, .. }) = self.tracker() else { return Vec::new() };
         let (tick, until) = (point.0.tick, point.end().unwrap_or(Tick::MAX));
         let changed = |name: &Name| {
             let versions = lost_versions(timeline, name, branch, point);
@@ -384,7 +369,10 @@ fn scan_and_copy(shared: &Weak<Shared>, root: Root, options: Options) -> Option<
     let tracker = Tracker::scan(Arc::new(root), options);
     let (root, store) = (tracker.root.clone(), tracker.store.clone());
     let order = baseline::order(&tracker);
-    lock(&shared.upgrade()?.inner).tracker = Ok(tracker);
+    match &mut lock(&shared.upgrade()?.inner).tracker {
+        Err(Unavailable::Closed) => return None,
+        scanning => *scanning = Ok(tracker),
+    }
     for batch in order.chunks(128) {
         let jobs: Vec<Job> = {
             let shared = shared.upgrade()?;
@@ -402,8 +390,5 @@ fn scan_and_copy(shared: &Weak<Shared>, root: Root, options: Options) -> Option<
             }
         }
     }
-    let shared = shared.upgrade()?;
-    lock(&shared.inner).first_scan_wait = None;
-    shared.copied.notify_all();
     Some(())
 }

@@ -3,7 +3,6 @@
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use takeback_shared::set_aside::Originals;
 
@@ -13,8 +12,6 @@ pub type SetAside = Arc<dyn Fn(Originals) -> io::Result<PathBuf> + Send + Sync>;
 pub struct Options {
     /// The most bytes of file contents to keep.
     pub budget: u64,
-    /// How long the first cell waits for the first scan and copy, which then go on beside it.
-    pub first_scan_wait: Duration,
     /// The most inotify watches to use. Folders beyond that are listed after every cell.
     pub watches: usize,
     /// Lists the processes that may have files open or mapped.
@@ -33,7 +30,6 @@ impl Options {
         let allowed = allowed.ok().and_then(|text| text.trim().parse::<usize>().ok());
         Self {
             budget,
-            first_scan_wait: Duration::from_secs(2),
             watches: allowed.map_or(usize::MAX, |allowed| allowed / 2),
             processes: Box::new(processes),
             set_aside,

@@ -15,8 +15,6 @@ pub struct Point(pub(crate) Arc<Moment>, Option<Arc<Moment>>);
 #[derive(Debug)]
 pub(crate) struct Moment {
     pub(crate) tick: Tick,
-    /// Set if a cell may have run between this moment and the end of the first scan.
-    pub(crate) is_early: bool,
     /// The files that were open for writing.
     pub(crate) pins: Vec<Arc<Pin>>,
     registry: Arc<Mutex<Registry>>,
@@ -40,14 +38,9 @@ impl Point {
         self.1.as_ref().map(|end| end.tick)
     }
 
-    pub(crate) fn new(
-        registry: &Arc<Mutex<Registry>>,
-        tick: Tick,
-        is_early: bool,
-        pins: Vec<Arc<Pin>>,
-    ) -> Self {
+    pub(crate) fn new(registry: &Arc<Mutex<Registry>>, tick: Tick, pins: Vec<Arc<Pin>>) -> Self {
         *lock(registry).live.entry(tick).or_default() += 1;
-        Self(Arc::new(Moment { tick, is_early, pins, registry: registry.clone() }), None)
+        Self(Arc::new(Moment { tick, pins, registry: registry.clone() }), None)
     }
 }
 

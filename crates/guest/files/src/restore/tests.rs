@@ -1,9 +1,12 @@
+#[path = "../../tests/history/set_aside.rs"]
+mod set_aside;
+
 use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 
-use takeback_shared::set_aside::{Batch, Original};
 use takeback_wire::FileNote;
 
+use self::set_aside::set_aside_in;
 use super::*;
 use crate::options::{Options, SetAside};
 use crate::timeline::Author;
@@ -108,21 +111,4 @@ fn listing(folder: &Path) -> BTreeMap<PathBuf, String> {
 
 fn recover(root: &Root) -> Vec<FileNote> {
     crate::journal::recover(root, &set_aside_in(&root.path))
-}
-
-/// Keeps the copies in a part of the workspace that has no history.
-fn set_aside_in(folder: &Path) -> SetAside {
-    let home = folder.join(".takeback/kept");
-    Arc::new(move |originals| {
-        let mut batch = Batch::new(&home)?;
-        for original in originals {
-            match original? {
-                (path, Original::Symlink(target)) => batch.add_symlink(&path, &target)?,
-                (path, Original::File(mut file)) => {
-                    batch.add_file(&path, 0o644, None, |copy| std::io::copy(&mut file, copy))?;
-                }
-            }
-        }
-        batch.finish()
-    })
 }

@@ -3,10 +3,9 @@ use std::fs::{self, Permissions};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use takeback_files::{History, Options, Point, Restored};
-use takeback_wire::{Gap, Obstacle, Unavailable};
+use takeback_wire::{Gap, Obstacle};
 
 use crate::{map, open, start};
 
@@ -227,19 +226,15 @@ fn the_oldest_versions_make_room_and_dropped_points_free_theirs() {
 }
 
 #[test]
-fn a_cell_that_outruns_the_first_scan_is_restored_or_told_why_not() {
+fn the_first_cell_can_be_taken_back_however_long_the_first_copy_takes() {
     let folder = tempfile::tempdir().unwrap();
-    (0..500).for_each(|number| fs::write(folder.path().join(number.to_string()), "old").unwrap());
-    let history = start(folder.path(), |options| options.first_scan_wait = Duration::ZERO);
-    let space = Space { history, folder };
-    let point = space.cell(|| space.write("499", "newer"));
-    match space.history.restore(1, &point) {
-        Err(cause) => assert_eq!(cause, Unavailable::StillScanning),
-        Ok(restored) if restored.left_alone.is_empty() => assert_eq!(space.read("499"), "old"),
-        Ok(restored) => {
-            assert_eq!(restored.left_alone[0].1, Obstacle::NotCovered(Gap::NotYetCopied))
-        }
-    }
+    (0..2000).for_each(|number| fs::write(folder.path().join(number.to_string()), "old").unwrap());
+    fs::write(folder.path().join("last"), "the largest is copied last").unwrap();
+    let space = Space { history: start(folder.path(), |_| {}), folder };
+    let point = space.cell(|| space.write("last", "new"));
+    assert!(space.history.has_first_copy());
+    assert!(space.history.restore(1, &point).unwrap().left_alone.is_empty());
+    assert_eq!(space.read("last"), "the largest is copied last");
 }
 
 struct Space {

@@ -32,6 +32,7 @@ impl Branch {
         timeout: Option<Duration>,
         job: &Job,
     ) -> Result<(), Refusal> {
+        job.cancelled.run_until_cancelled(self.context.files.wait_for_first_copy()).await;
         for _ in 0..MAX_RESTORES {
             let interrupted = async {
                 clock::sleep(GRACE).await;

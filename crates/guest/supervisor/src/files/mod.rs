@@ -66,6 +66,12 @@ impl Files {
         Author { files: self.clone(), id, is_writing: false, leftovers: Vec::new() }
     }
 
+    pub(super) async fn wait_for_first_copy(&self) {
+        if !self.history.has_first_copy() {
+            self.on_thread(History::wait_for_first_copy).await;
+        }
+    }
+
     pub(super) async fn now(&self) -> FilePoint {
         self.inline_if_quiet(History::point).await
     }
