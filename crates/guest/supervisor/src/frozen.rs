@@ -47,7 +47,7 @@ pub(super) struct Freezer {
     all: RefCell<Vec<Weak<Frozen>>>,
     processes: Rc<Processes>,
     /// The next snapshot's channel, made ahead so that a cell need not wait for it.
-    spare: Cell<Option<(UnixDatagram, OwnedFd)>>,
+    spare: Rc<Cell<Option<(UnixDatagram, OwnedFd)>>>,
 }
 
 /// Keeps a snapshot from being dropped to free memory.
@@ -55,12 +55,15 @@ pub(super) type Pin = Rc<()>;
 
 impl Freezer {
     pub(super) fn new(processes: Rc<Processes>) -> Self {
-        Self { all: RefCell::default(), processes, spare: Cell::default() }
+        Self { all: RefCell::default(), processes, spare: Rc::default() }
     }
 
     /// A snapshot that is yet to be taken, and the descriptor to give the kernel for it.
     pub(super) fn prepare(&self) -> io::Result<(Rc<Frozen>, OwnedFd)> {
         let (channel, theirs) = self.spare.take().map_or_else(new_channel, Ok)?;
+        // This runs once the caller waits for the kernel.
+        let spare = self.spare.clone();
+        tokio::task::spawn_local(async move { spare.set(new_channel().ok()) });
         let frozen = Rc::new(Frozen {
             channel,
             ready: OnceCell::new(),
@@ -79,10 +82,6 @@ impl Freezer {
             oldest.release();
         }
         Ok((frozen, theirs))
-    }
-
-    pub(super) fn keep_a_spare_channel(&self) {
-        self.spare.set(self.spare.take().or_else(|| new_channel().ok()));
     }
 
     /// Those that have been taken and are still there.

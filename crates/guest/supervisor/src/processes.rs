@@ -39,6 +39,7 @@ pub(super) struct Tracked {
     /// A copy of a running cell, for whose memory that cell must not be ended.
     pub is_expendable: Cell<bool>,
     faults: Cell<Faults>,
+    is_killed: Cell<bool>,
 }
 
 /// A running process, which is to say any but a snapshot.
@@ -157,6 +158,7 @@ impl Processes {
 
     /// Kills a kernel and what it started, and returns the names of the latter.
     pub(super) fn end_family(&self, kernel: &Tracked, with_daemons: bool) -> Vec<String> {
+        kernel.is_killed.set(true);
         let ended = self.end_where(
             |process| {
                 process.pid != kernel.pid
@@ -167,6 +169,14 @@ impl Processes {
         );
         let names = ended.into_iter().map(|process| process.name);
         kernel.ended_subprocesses.take().into_iter().chain(names).collect()
+    }
+
+    /// Waits until the kernels that [`Self::end_family`] has killed so far are gone.
+    pub(super) async fn wait_for_killed(&self) {
+        let kernels: Vec<_> = self.kernels.borrow().values().cloned().collect();
+        for kernel in kernels.iter().filter(|kernel| kernel.is_killed.get()) {
+            kernel.exit().await;
+        }
     }
 
     pub(super) fn end_all(&self) {

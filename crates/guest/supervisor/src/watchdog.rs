@@ -102,6 +102,8 @@ impl Watchdog {
     }
 
     pub(crate) async fn measure(&self) -> Vec<Holder> {
+        // A throw-away copy that exits meanwhile would spoil the measure, and each one is slow.
+        let _ = tokio::time::timeout(REPORT_DEADLINE, self.processes.wait_for_killed()).await;
         let _judging = self.judging.lock().await;
         for _ in 0..2 {
             if let (holders, true) = self.measure_once().await {
@@ -115,7 +117,6 @@ impl Watchdog {
     async fn run(self: Rc<Self>) {
         loop {
             self.enforce().await;
-            self.freezer.keep_a_spare_channel();
             if self.watches.get() == 0 && self.sampler.borrow().is_idle {
                 self.is_sleeping.set(true);
                 let _ = tokio::time::timeout(IDLE_PAUSE, self.alert.notified()).await;

@@ -13,7 +13,7 @@ _write, _set_blocking = os.write, os.set_blocking
 
 def install(write_error: Callable[[bytes], None]) -> None:
     """Nothing is buffered, so a crash loses nothing that was printed."""
-    stdout = _Raw("<stdout>", 1, partial(write_all, 1))
+    stdout = _Output("<stdout>", 1, partial(write_all, 1))
     for name, raw in (("stdout", stdout), ("stderr", _Raw("<stderr>", 2, write_error))):
         stream = _Text(raw, encoding="utf-8", errors="replace", write_through=True)
         setattr(sys, name, stream)
@@ -42,6 +42,8 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 class _Raw(io.RawIOBase):
     mode = "wb"
+    # Each write asks, and the inherited property is slow to answer.
+    closed = False
 
     def __init__(self, name: str, descriptor: int, write: Callable[[bytes], None]) -> None:
         self.name, self._descriptor, self._write = name, descriptor, write
@@ -61,6 +63,22 @@ class _Raw(io.RawIOBase):
         """A wrapper closes what it wraps when it is collected, but later cells need this."""
 
 
+class _Output(_Raw):
+    def write(self, data: Any) -> int:
+        """Each `print` comes here twice, so the usual case calls no more Python."""
+        if type(data) is not bytes:
+            return super().write(data)
+        try:
+            written = _write(1, data)
+        except BlockingIOError:
+            written = 0
+        if written < len(data):
+            self._write(data[written:])
+        return len(data)
+
+
 class _Text(io.TextIOWrapper):
+    closed = False
+
     def detach(self) -> Any:
         return self.buffer
