@@ -6,6 +6,7 @@ import time
 from contextlib import ExitStack
 
 import pytest
+from servers import threaded_server
 
 from bench.client import binary, connect, stdio
 from bench.server import serving
@@ -56,6 +57,13 @@ def serve():
             return stack.enter_context(serving(command))
 
         yield start
+
+
+@pytest.fixture
+def listen():
+    """Starts a `threaded_server`, which lasts as long as the test."""
+    with ExitStack() as stack:
+        yield lambda *given, **named: stack.enter_context(threaded_server(*given, **named))
 
 
 @pytest.fixture

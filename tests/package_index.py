@@ -2,10 +2,11 @@
 
 import base64
 import functools
-import threading
 import zipfile
 from contextlib import contextmanager
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import SimpleHTTPRequestHandler
+
+from servers import threaded_server
 
 
 def write_wheel(folder, name, version):
@@ -32,13 +33,8 @@ def serve_index(folder, packages, login=None):
     for name, version in packages:
         write_wheel(folder / name, name, version)
     handler = functools.partial(_Handler, directory=folder)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        server.login = login
-        threading.Thread(target=server.serve_forever, args=(0.02,)).start()
-        try:
-            yield f"http://{login + '@' if login else ''}127.0.0.1:{server.server_port}/"
-        finally:
-            server.shutdown()
+    with threaded_server(handler, login=login) as server:
+        yield f"http://{login + '@' if login else ''}{server.host}/"
 
 
 class _Handler(SimpleHTTPRequestHandler):

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from itertools import cycle
 
 import pytest
@@ -108,15 +108,12 @@ class ApiServer(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def api():
-    with ThreadingHTTPServer(("127.0.0.1", 0), ApiServer) as server:
-        server.pods, server.messages, server.logins, server.busy_answers = [], [], set(), 0
-        server.ended, server.deleted = threading.Event(), threading.Event()
-        server.is_quiet, server.creations = False, []
-        threading.Thread(target=server.serve_forever, args=[0.02]).start()
-        yield server
-        server.ended.set()
-        server.shutdown()
+def api(listen):
+    server = listen(ApiServer, pods=[], messages=[], logins=set(), creations=[])
+    server.ended, server.deleted = threading.Event(), threading.Event()
+    server.is_quiet, server.busy_answers = False, 0
+    yield server
+    server.ended.set()
 
 
 @pytest.fixture

@@ -9,9 +9,7 @@ import socket
 import socketserver
 import ssl
 import subprocess
-import threading
 import zipfile
-from contextlib import ExitStack
 from functools import partial
 
 import pytest
@@ -45,19 +43,8 @@ class Database(socketserver.StreamRequestHandler):
 
 
 @pytest.fixture
-def listen():
-    with ExitStack() as stack:
-
-        def start(handler, tls=None):
-            server = stack.enter_context(socketserver.ThreadingTCPServer(("127.0.0.1", 0), handler))
-            server.daemon_threads, server.seen, server.port = True, [], server.server_address[1]
-            if tls:
-                server.socket = tls.wrap_socket(server.socket, server_side=True)
-            threading.Thread(target=server.serve_forever, args=[0.02]).start()
-            stack.callback(server.shutdown)
-            return server
-
-        yield start
+def listen(listen):
+    return lambda handler, tls=None: listen(handler, tls=tls, seen=[])
 
 
 @pytest.fixture(scope="module")
