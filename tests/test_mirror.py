@@ -6,10 +6,10 @@ import hashlib
 import json
 import os
 import ssl
-import threading
+import subprocess
+import sys
 import zipfile
-from contextlib import ExitStack
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 import trustme
@@ -22,6 +22,14 @@ LOGIN = "me:hunter2%40"
 AUTHORIZATION = "Basic " + base64.b64encode(b"me:hunter2@").decode()
 WHEEL = "tinker-1.0+cpu-py3-none-any.whl"
 INSTALLERS = {"pip": "pip install -q", "uv": "/tools/uv pip install -q"}
+UV = ROOT / ".tools/uv/bin/uv"
+PROJECT = """
+[project]
+name = "job"
+version = "1"
+requires-python = ">=3.10,<4"
+dependencies = ["tinker<2"]
+"""
 ASK = """
 import http.client, os, urllib.parse
 mirror = urllib.parse.urlsplit(os.environ["PIP_INDEX_URL"])
@@ -62,20 +70,11 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def listen():
-    with ExitStack() as stack:
+def listen(listen):
+    def start(address="127.0.0.1", is_private=False, tls=None):
+        return listen(Handler, address, tls, paths={}, seen=[], is_private=is_private, missing=404)
 
-        def start(address="127.0.0.1", is_private=False, tls=None):
-            server = stack.enter_context(ThreadingHTTPServer((address, 0), Handler))
-            server.paths, server.seen, server.is_private, server.missing = {}, [], is_private, 404
-            server.host = f"{address}:{server.server_port}"
-            if tls:
-                server.socket = tls.wrap_socket(server.socket, server_side=True)
-            threading.Thread(target=server.serve_forever, args=[0.02]).start()
-            stack.callback(server.shutdown)
-            return server
-
-        yield start
+    return start
 
 
 @pytest.fixture
@@ -84,16 +83,29 @@ def wheel(tmp_path):
 
 
 @pytest.fixture
+def certificates(tmp_path):
+    """Makes a server's side of TLS, and the file of the authority that signed for it."""
+
+    def make(address):
+        authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        authority.issue_cert(address).configure_cert(tls)
+        authority.cert_pem.write_to_path(path := tmp_path / f"{address}.pem")
+        return tls, str(path)
+
+    return make
+
+
+@pytest.fixture
 def publish(wheel):
     """Lists the wheel on `index`, and has `files` serve it."""
 
-    def put(index, files, form="html", scheme="http"):
+    def put(index, files, form="html", scheme="http", query="?signed=1&by=index"):
         content, path = wheel.read_bytes(), f"/files/{WHEEL.replace('+', '%2B')}"
         digest = hashlib.sha256(content).hexdigest()
         metadata = zipfile.Path(wheel, "tinker-1.0+cpu.dist-info/METADATA").read_bytes()
-        files.paths[f"{path}?signed=1&by=index"] = 200, {}, content
-        files.paths[f"{path}.metadata?signed=1&by=index"] = 200, {}, metadata
-        url = f"{scheme}://{LOGIN}@{files.host}{path}?signed=1&by=index"
+        files.paths[f"{path}{query}"] = 200, {}, content
+        files.paths[f"{path}.metadata{query}"] = 200, {}, metadata
+        url = f"{scheme}://{LOGIN}@{files.host}{path}{query}"
         too_new = "tinker-2.0-py3-none-any.whl"
         if form == "json":
             listed = [
@@ -125,7 +137,7 @@ def start(launch):
         environment = {name: "" for name in os.environ if name.lower().endswith("_proxy")}
         environment |= {"PIP_CONFIG_FILE": os.devnull, "PIP_INDEX_URL": index}
         environment |= {"PIP_EXTRA_INDEX_URL": "", "PIP_FIND_LINKS": "", "PIP_RETRIES": "0", **pip}
-        uv = f"--container-bind={ROOT / '.tools/uv/bin'}:/tools:ro"
+        uv = f"--container-bind={UV.parent}:/tools:ro"
         return launch(uv, *flags, environment=environment)
 
     return using
@@ -206,6 +218,52 @@ def test_a_file_is_found_without_its_page_as_from_a_lock_file(private):
     )
 
 
+@pytest.mark.parametrize(("scheme", "form"), [("https", "json"), ("http", "html")])
+def test_a_lock_file_from_a_cell_works_outside_and_inside_and_holds_no_password(
+    start, listen, publish, certificates, workspace, scheme, form
+):
+    tls, authority = certificates("127.0.0.2")
+    index = listen("127.0.0.2", is_private=True, tls=tls if scheme == "https" else None)
+    publish(index, index, form, scheme, query="")
+    address = f"{scheme}://{LOGIN}@{index.host}/simple"
+    flags = [address, "--index-credentials"]
+    (workspace / "pyproject.toml").write_text(PROJECT)
+    start(*flags, PIP_CERT=authority).run("!/tools/uv lock -q")
+    lock = (workspace / "uv.lock").read_text()
+    assert f'registry = "{scheme}://{index.host}/simple"' in lock
+    assert f'url = "{scheme}://{index.host}/files/' in lock
+    assert "hunter2" not in lock and "127.0.0.100" not in lock
+
+    outside = {"UV_INDEX_URL": address, "SSL_CERT_FILE": authority}
+    outside |= {"UV_PROJECT_ENVIRONMENT": str(workspace.parent / "outside")}
+    command = [UV, "run", "--locked", "--no-cache", "--python", sys.executable, "tinker"]
+    assert subprocess.check_output(command, cwd=workspace, env=outside) == b"1.0+cpu\n"
+
+    agent = start(*flags, PIP_CERT=authority)
+    assert agent.run("!env -u VIRTUAL_ENV /tools/uv run -q --frozen tinker") == "1.0+cpu"
+    assert agent.run("!/tools/uv lock -q --check && echo current") == "current"
+
+
+def test_under_the_indexs_own_address_a_cell_gets_no_more_than_from_the_mirror(
+    start, listen, publish, certificates
+):
+    tls, authority = certificates("127.0.0.2")
+    index = listen("127.0.0.2", is_private=True, tls=tls)
+    publish(index, index, scheme="https")
+    agent = start(f"https://{LOGIN}@{index.host}/simple", "--index-credentials", PIP_CERT=authority)
+    curl = f"!curl -sik -A uv/1 https://{index.host}"
+    page = agent.run(f"{curl}/simple/tinker/?secret")
+    assert f"http://127.0.0.100/0/tinker/{WHEEL}" in page
+    assert "hunter2" not in page and AUTHORIZATION not in page and "signed" not in page
+    assert "405" in agent.run(f"{curl}/simple/tinker/ -d secret")
+    for path in ["/logout", "/other/tinker/", f"/secret/{WHEEL}"]:
+        assert "404" in agent.run(f"{curl}{path}")
+    assert {seen.split("\n")[0] for seen in index.seen} == {"GET /simple/tinker/ HTTP/1.1"}
+    reply = agent.call("execute_ipython_cell", code=f"!curl -sk https://{index.host}/simple/")
+    assert f"--allowed-domain {index.host}" in reply.notes
+    assert install(agent, "uv").text == "1.0+cpu"
+
+
 @pytest.mark.parametrize(
     ("login", "flags", "remedy"),
     [
@@ -235,16 +293,15 @@ def test_a_redirect_to_another_private_address_must_be_listed(start, listen, whe
     assert not any("authorization" in request.lower() for request in files.seen)
 
 
-def test_an_index_with_tls_is_trusted_as_the_hosts_pip_trusts_it(start, listen, publish, tmp_path):
-    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1").configure_cert(tls)
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    trustme.CA().cert_pem.write_to_path(tmp_path / "other.pem")
+def test_an_index_with_tls_is_trusted_as_the_hosts_pip_trusts_it(
+    start, listen, publish, certificates
+):
+    tls, authority = certificates("127.0.0.1")
     index = listen(tls=tls)
     publish(index, index, scheme="https")
-    url, other = f"https://{index.host}/simple/", {"PIP_CERT": str(tmp_path / "other.pem")}
+    url, other = f"https://{index.host}/simple/", {"PIP_CERT": certificates("other")[1]}
     assert "set pip's `cert`" in install(start(url, **other)).notes
-    for pip in [{"PIP_CERT": str(tmp_path / "ca.pem")}, {**other, "PIP_TRUSTED_HOST": "127.0.0.1"}]:
+    for pip in [{"PIP_CERT": authority}, {**other, "PIP_TRUSTED_HOST": "127.0.0.1"}]:
         assert install(start(url, **pip), "uv").text == "1.0+cpu"
 
 

@@ -19,9 +19,9 @@ pub(crate) fn seeds() -> Vec<Vec<u8>> {
 }
 
 pub(crate) fn read(bytes: &[u8]) -> bool {
-    static NETWORK: LazyLock<Network> = LazyLock::new(|| Network {
-        rules: Rules::new(Mode::None, Vec::new()),
-        mirror: Mirror::new(&PackageIndex::default(), false).0,
+    static NETWORK: LazyLock<Network> = LazyLock::new(|| {
+        let rules = Rules::new(Mode::None, Vec::new());
+        Network { mirror: Mirror::new(&PackageIndex::default(), &rules, false).0, rules }
     });
     let was_judged = AtomicBool::new(false);
     let note = |refusal: String| {

@@ -81,7 +81,7 @@ impl App {
             hidden,
             read_only,
             reopened,
-            environment: index.variables().into_iter().chain(variables(&options)?).collect(),
+            environment: index.into_iter().chain(variables(&options)?).collect(),
             binds: options.binds.clone(),
         };
         if ![SandboxKind::None, SandboxKind::Kubernetes].contains(&kind) {
@@ -199,17 +199,17 @@ fn variables(options: &Options) -> anyhow::Result<BTreeMap<String, String>> {
     Ok(file.transpose()?.into_iter().flatten().chain(options.variables.clone()).collect())
 }
 
-/// Also returns the index settings that cells get.
-fn network(options: &Options) -> (Option<Arc<Network>>, PackageIndex) {
+/// Also returns the variables that lead installers in cells to the index.
+fn network(options: &Options) -> (Option<Arc<Network>>, BTreeMap<String, String>) {
     let index = PackageIndex::of_host();
     let index = match options.sandbox_kind() {
-        SandboxKind::None if options.index_credentials => return (None, index),
-        SandboxKind::None => return (None, index.without_passwords()),
+        SandboxKind::None if options.index_credentials => return (None, index.variables()),
+        SandboxKind::None => return (None, index.without_passwords().variables()),
         SandboxKind::Kubernetes => index.without_folders(),
         SandboxKind::Local | SandboxKind::Landlock | SandboxKind::Docker => index,
     };
     let rules = Rules::new(options.network.unwrap_or_default(), options.allowed_domains.clone());
-    let (mirror, index) = Mirror::new(&index, options.index_credentials);
+    let (mirror, index) = Mirror::new(&index, &rules, options.index_credentials);
     (Some(Arc::new(Network { rules, mirror })), index)
 }
 

@@ -127,6 +127,13 @@ impl PackageIndex {
         self.options.insert("cert".to_owned(), path.to_owned());
     }
 
+    /// Turns off the check of these hosts' certificates.
+    pub(crate) fn trust(&mut self, hosts: impl Iterator<Item = String>) {
+        let trusted = self.options.entry("trusted-host".to_owned()).or_default();
+        // uv compares the port as it is written, and an address leaves out the usual one.
+        trusted.extend(hosts.map(|host| format!(" {}", host.trim_end_matches(":443"))));
+    }
+
     /// Host folders that serve as an index or hold wheels.
     pub(crate) fn folders(&self) -> Vec<PathBuf> {
         let addresses = LOCATIONS.into_iter().flat_map(|(option, ..)| self.values(option));
@@ -191,7 +198,7 @@ impl PackageIndex {
 
 impl Source {
     /// None unless it is an HTTP or HTTPS address.
-    fn parse(address: &str, is_index: bool) -> Option<Self> {
+    pub(crate) fn parse(address: &str, is_index: bool) -> Option<Self> {
         let mut url = Url::parse(address).ok().filter(|url| url.scheme().starts_with("http"))?;
         let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
         let login = (decode(url.username()), decode(url.password().unwrap_or_default()));

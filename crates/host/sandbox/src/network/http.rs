@@ -15,10 +15,11 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use reqwest::Body;
 use tokio::io::{AsyncRead, AsyncWrite, copy_bidirectional};
 use tokio::net::TcpStream;
+use tokio::time::timeout;
 
 use super::address::{Host, Target};
 use super::dial::{Connection, DialError, Dialer, Peer, REQUEST_TIMEOUT, Traffic};
-use super::mirror::{Mirror, MirrorError};
+use super::mirror::{self, Mirror, MirrorError};
 
 pub(super) async fn serve(
     client: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
@@ -30,22 +31,26 @@ pub(super) async fn serve(
         let tunnel = &tunnel;
         async move { Ok::<_, Infallible>(answer(request, dialer, mirror, tunnel).await) }
     });
-    hyper::server::conn::http1::Builder::new()
-        .timer(TokioTimer::new())
-        .header_read_timeout(REQUEST_TIMEOUT)
-        .max_buf_size(MAX_HEAD)
-        .half_close(true)
-        .preserve_header_case(true)
-        .auto_date_header(false)
+    server()
         .serve_connection(TokioIo::new(client), service)
         .with_upgrades()
         .await
         .map_err(io::Error::other)?;
-    if let Ok(Some(Tunnel { client, mut server })) = tunnel.into_inner() {
-        let mut client = TokioIo::new(client.await.map_err(io::Error::other)?);
-        copy_bidirectional(&mut client, &mut server).await?;
+    let Ok(Some(Tunnel { client, end })) = tunnel.into_inner() else { return Ok(()) };
+    let mut client = TokioIo::new(client.await.map_err(io::Error::other)?);
+    match end {
+        End::Server(mut server) => copy_bidirectional(&mut client, &mut server).await.map(drop),
+        End::Mirror(alias) => {
+            let client = timeout(REQUEST_TIMEOUT, mirror::tls()?.accept(client)).await??;
+            let alias = Some(&alias);
+            let service = service_fn(move |request: Request<Incoming>| async move {
+                Ok::<_, Infallible>(
+                    from_mirror(request.into_parts().0, alias, dialer, mirror).await,
+                )
+            });
+            server().serve_connection(TokioIo::new(client), service).await.map_err(io::Error::other)
+        }
     }
-    Ok(())
 }
 
 const MAX_HEAD: usize = 64 * 1024;
@@ -64,7 +69,25 @@ type Reply = Response<Body>;
 
 struct Tunnel {
     client: OnUpgrade,
-    server: TcpStream,
+    end: End,
+}
+
+enum End {
+    Server(TcpStream),
+    /// Under this alias.
+    Mirror(Target),
+}
+
+fn server() -> hyper::server::conn::http1::Builder {
+    let mut server = hyper::server::conn::http1::Builder::new();
+    server
+        .timer(TokioTimer::new())
+        .header_read_timeout(REQUEST_TIMEOUT)
+        .max_buf_size(MAX_HEAD)
+        .half_close(true)
+        .preserve_header_case(true)
+        .auto_date_header(false);
+    server
 }
 
 async fn answer(
@@ -79,34 +102,51 @@ async fn answer(
         None => request.uri().host().is_none(),
     };
     if is_for_mirror {
-        return from_mirror(request.into_parts().0, dialer, mirror).await;
+        return from_mirror(request.into_parts().0, None, dialer, mirror).await;
     }
     let Some((target, traffic)) = destination else {
         let hint = "This is a proxy. Send CONNECT host:port, or a request for an http:// URL.";
         return failure(StatusCode::BAD_REQUEST, hint);
     };
+    let open = |request: Request<Incoming>, end| {
+        if let Ok(mut tunnel) = tunnel.lock() {
+            *tunnel = Some(Tunnel { client: hyper::upgrade::on(request), end });
+        }
+        Response::new(Body::default())
+    };
+    // Any other program would refuse the certificate, and miss the note on what to allow.
+    let agent = request.headers().get(header::USER_AGENT);
+    if agent.is_some_and(|agent| agent.as_bytes().starts_with(b"uv/")) && mirror.has_alias(&target)
+    {
+        return match traffic {
+            Traffic::Http => {
+                from_mirror(request.into_parts().0, Some(&target), dialer, mirror).await
+            }
+            _ => open(request, End::Mirror(target)),
+        };
+    }
     match dialer.dial(&target, traffic).await {
         Ok(server) if traffic == Traffic::Http => {
             forward(request, &target, server).await.unwrap_or_else(|error| {
                 failure(StatusCode::BAD_GATEWAY, &format!("No answer from {target}: {error}"))
             })
         }
-        Ok(server) => {
-            if let Ok(mut tunnel) = tunnel.lock() {
-                *tunnel =
-                    Some(Tunnel { client: hyper::upgrade::on(request), server: server.stream });
-            }
-            Response::new(Body::default())
-        }
+        Ok(server) => open(request, End::Server(server.stream)),
         Err(DialError::Refused(refusal)) => failure(StatusCode::FORBIDDEN, &refusal.to_string()),
         Err(error) => failure(StatusCode::BAD_GATEWAY, &error.to_string()),
     }
 }
 
-async fn from_mirror(request: Parts, dialer: &Dialer<'_>, mirror: &Mirror) -> Reply {
+async fn from_mirror(
+    request: Parts,
+    alias: Option<&Target>,
+    dialer: &Dialer<'_>,
+    mirror: &Mirror,
+) -> Reply {
     let accept = request.headers.get(header::ACCEPT).and_then(|value| value.to_str().ok());
     let takes_json = accept.is_some_and(|accept| accept.contains("+json"));
-    let answer = mirror.answer(&request.method, request.uri.path(), takes_json, dialer).await;
+    let answer =
+        mirror.answer(&request.method, alias, request.uri.path(), takes_json, dialer).await;
     answer.unwrap_or_else(|error| {
         let status = match error {
             MirrorError::ReadOnly => StatusCode::METHOD_NOT_ALLOWED,

@@ -80,6 +80,15 @@ impl Rules {
         }
     }
 
+    /// Whether cells may connect to it, if its addresses pass.
+    pub(super) fn opens(&self, target: &Target) -> bool {
+        self.check_target(target).is_ok()
+            && match target.host {
+                Host::Name(_) => true,
+                Host::Address(address) => self.check_address(target, address, &[]).is_ok(),
+            }
+    }
+
     pub(super) fn check_mirror(&self) -> Result<(), Refusal> {
         if self.mode == Mode::None { Err(Refusal::NoIndex) } else { Ok(()) }
     }

@@ -276,7 +276,7 @@ async fn exchange(rules: Rules, request: impl AsRef<[u8]>) -> (Vec<u8>, Vec<Stri
     client.write_all(request.as_ref()).await.unwrap();
     client.shutdown().await.unwrap();
     let refusals = Mutex::new(Vec::new());
-    let network = Network { rules, mirror: Mirror::new(&PackageIndex::default(), false).0 };
+    let network = Network { mirror: Mirror::new(&PackageIndex::default(), &rules, false).0, rules };
     network.serve(proxy, |line| refusals.lock().unwrap().push(line)).await;
     let mut reply = Vec::new();
     client.read_to_end(&mut reply).await.unwrap();

@@ -3,10 +3,12 @@
 //! A cell chooses a project's name, and one of the files on that project's page. No other part of
 //! its request leaves the host: no method, header, query or body.
 
+mod alias;
 mod cache;
 mod page;
 mod upstream;
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
@@ -20,12 +22,14 @@ use reqwest::Body;
 use tokio::sync::Semaphore;
 use url::Url;
 
+pub(super) use self::alias::tls;
 use self::cache::Cache;
-use self::page::{Links, Page};
+use self::page::{Folder, Links, Page};
 pub(super) use self::upstream::MirrorError;
 use self::upstream::Upstream;
 use super::address::Target;
 use super::dial::Dialer;
+use super::rules::Rules;
 use crate::index::PackageIndex;
 
 /// Where cells find the mirror. pip trusts plain HTTP to any loopback address, and `no_proxy` does
@@ -44,27 +48,55 @@ pub struct Mirror {
     reading: Arc<Semaphore>,
 }
 
+/// A project's page, or a file on it.
+struct Wanted<'a> {
+    /// Of the source.
+    number: usize,
+    /// Normalized.
+    project: Option<String>,
+    file: Option<&'a str>,
+    /// As it was asked for, if that was under an alias.
+    real_path: Option<&'a str>,
+}
+
 impl Mirror {
-    /// Also returns the settings that lead an installer to it.
-    pub fn new(index: &PackageIndex, sends_passwords: bool) -> (Self, PackageIndex) {
-        let (sources, mirrored) = index.redirected(|number| format!("http://{ADDRESS}/{number}/"));
-        let upstream = |source| Upstream::new(source, index, sends_passwords);
-        let mirror = Self {
-            upstreams: sources.into_iter().map(upstream).collect(),
-            links: Cache::new(),
-            reading: Arc::new(Semaphore::new(MAX_PAGES_AT_ONCE)),
-        };
-        (mirror, mirrored)
+    /// Also returns the variables that lead pip and uv to it.
+    pub fn new(
+        index: &PackageIndex,
+        rules: &Rules,
+        sends_passwords: bool,
+    ) -> (Self, BTreeMap<String, String>) {
+        let address = |number: usize| format!("http://{ADDRESS}/{number}/");
+        let (sources, for_pip) = index.redirected(address);
+        let upstream = |source| Upstream::new(source, index, rules, sends_passwords);
+        let upstreams: Vec<_> = sources.into_iter().map(upstream).collect();
+
+        let (_, mut for_uv) = index.redirected(|number| match &upstreams[number] {
+            upstream if upstream.aliases.is_empty() => address(number),
+            upstream => upstream.source.url.to_string(),
+        });
+        for_uv.trust(upstreams.iter().flat_map(|it| &it.aliases).map(Target::to_string));
+        let mut variables = for_pip.variables();
+        variables
+            .extend(for_uv.variables().into_iter().filter(|(name, _)| name.starts_with("UV_")));
+        let reading = Arc::new(Semaphore::new(MAX_PAGES_AT_ONCE));
+        (Self { upstreams, links: Cache::new(), reading }, variables)
     }
 
     pub(super) fn is_at(target: &Target) -> bool {
         *target == Target { host: IpAddr::from(ADDRESS).into(), port: 80 }
     }
 
+    pub(super) fn has_alias(&self, target: &Target) -> bool {
+        self.upstreams.iter().any(|upstream| upstream.aliases.contains(target))
+    }
+
     /// Serves `/SOURCE/PROJECT/` and `/SOURCE/PROJECT/FILE`. A `find-links` page has no `PROJECT`.
+    /// Under an `alias`, the paths are those of the index itself.
     pub(super) async fn answer(
         &self,
         method: &Method,
+        alias: Option<&Target>,
         path: &str,
         takes_json: bool,
         dialer: &Dialer<'_>,
@@ -73,46 +105,95 @@ impl Mirror {
             return Err(MirrorError::ReadOnly);
         }
         let path = percent_decode_str(path).decode_utf8_lossy();
-        let (number, project, file) = self.parse(&path).ok_or(MirrorError::NotFound)?;
+        let candidates = match alias {
+            Some(alias) => self.parse_under(alias, &path),
+            None => Vec::from_iter(self.parse(&path)),
+        };
+        for wanted in candidates {
+            match self.fetch(wanted, takes_json, dialer).await {
+                Err(MirrorError::NotFound) => {}
+                answer => return answer,
+            }
+        }
+        Err(MirrorError::NotFound)
+    }
+
+    async fn fetch(
+        &self,
+        Wanted { number, project, file, real_path }: Wanted<'_>,
+        takes_json: bool,
+        dialer: &Dialer<'_>,
+    ) -> Result<Response<Body>, MirrorError> {
         let upstream = &self.upstreams[number];
-        let (mut url, mut folder) = (upstream.source.url.clone(), format!("/{number}/"));
+        let (mut url, mut path) = (upstream.source.url.clone(), format!("/{number}/"));
         if let (Some(project), Ok(mut segments)) = (project, url.path_segments_mut()) {
             segments.pop_if_empty().extend([&project[..], ""]);
-            folder += &format!("{project}/");
+            path += &format!("{project}/");
         }
 
-        let cached = file.and_then(|file| page::find(&*self.links.get(&folder)?, file));
+        let cached = file.and_then(|file| page::find(&*self.links.get(&path)?, file));
         let url = match cached {
             Some(url) => url,
             None => {
                 let takes_json = takes_json || file.is_some();
+                let folder = match real_path {
+                    Some(_) => Folder(format!("http://{ADDRESS}{path}"), upstream.aliases.clone()),
+                    None => Folder(path.clone(), Vec::new()),
+                };
                 let Page { content_type, text, links } =
-                    self.page(upstream, url, folder.clone(), takes_json, dialer).await?;
+                    self.page(upstream, url, folder, takes_json, dialer).await?;
                 let found = file.map(|file| page::find(&links, file));
-                self.links.insert(folder, Arc::new(links));
+                self.links.insert(path, Arc::new(links));
                 let Some(found) = found else { return Ok(reply(content_type, text.into())) };
                 found.ok_or(MirrorError::NotFound)?
             }
         };
+        // Two indexes on one host may each have a file of this name.
+        if real_path.is_some_and(|path| percent_decode_str(url.path()).decode_utf8_lossy() != path)
+        {
+            return Err(MirrorError::NotFound);
+        }
         let response = upstream.get(url, None, dialer).await?;
         Ok(reply("application/octet-stream", response.into()))
     }
 
-    /// The source's number, the project's normalized name, and the file.
-    fn parse<'a>(&self, path: &'a str) -> Option<(usize, Option<String>, Option<&'a str>)> {
+    fn parse<'a>(&self, path: &'a str) -> Option<Wanted<'a>> {
         let mut segments = path.split('/').filter(|segment| !segment.is_empty());
         let number: usize = segments.next()?.parse().ok()?;
         let is_index = self.upstreams.get(number)?.source.is_index;
         let project = if is_index { Some(normalize(segments.next()?)?) } else { None };
         let file = segments.next();
-        segments.next().is_none().then_some((number, project, file))
+        segments.next().is_none().then_some(Wanted { number, project, file, real_path: None })
+    }
+
+    /// What a path on an index's own host may stand for.
+    fn parse_under<'a>(&self, alias: &Target, path: &'a str) -> Vec<Wanted<'a>> {
+        let (parent, name) = path.trim_end_matches('/').rsplit_once('/').unwrap_or_default();
+        let mut found = Vec::new();
+        for (number, Upstream { source, aliases, .. }) in self.upstreams.iter().enumerate() {
+            let wanted = |project: &str, file| {
+                Some(Wanted {
+                    number,
+                    project: Some(normalize(project)?),
+                    file,
+                    real_path: Some(path),
+                })
+            };
+            let pages = percent_decode_str(source.url.path()).decode_utf8_lossy();
+            if !path.ends_with('/') && aliases.contains(alias) {
+                found.extend(alias::projects_of(name).filter_map(|it| wanted(it, Some(name))));
+            } else if aliases.first() == Some(alias) && pages.trim_end_matches('/') == parent {
+                found.extend(wanted(name, None));
+            }
+        }
+        found
     }
 
     async fn page(
         &self,
         upstream: &Upstream,
         url: Url,
-        folder: String,
+        folder: Folder,
         takes_json: bool,
         dialer: &Dialer<'_>,
     ) -> Result<Page, MirrorError> {
@@ -126,7 +207,7 @@ impl Mirror {
         self.read_page(response, folder).await.context("its page cannot be read").map_err(failed)
     }
 
-    async fn read_page(&self, response: reqwest::Response, folder: String) -> anyhow::Result<Page> {
+    async fn read_page(&self, response: reqwest::Response, folder: Folder) -> anyhow::Result<Page> {
         let permit = self.reading.clone().acquire_owned().await?;
         let url = response.url().clone();
         let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());

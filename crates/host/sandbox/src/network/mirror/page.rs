@@ -12,6 +12,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use url::Url;
 
+use crate::network::address::Target;
+
 pub(super) const JSON: &str = "application/vnd.pypi.simple.v1+json";
 pub(super) const HTML: &str = "text/html; charset=utf-8";
 
@@ -23,6 +25,25 @@ pub(super) struct Link {
     has_metadata: bool,
 }
 
+/// The mirror's address for a page's files, and the hosts on which a file keeps its own.
+pub(super) struct Folder(pub String, pub Vec<Target>);
+
+impl Folder {
+    fn link(&self, name: &str, url: &Url) -> String {
+        let Self(folder, aliases) = self;
+        let path = percent_decode_str(url.path()).decode_utf8_lossy();
+        // A query is a signature, which cells must not see, and which would expire in a lock file.
+        let keeps_address = Target::of(url).is_some_and(|host| aliases.contains(&host))
+            && url.query().is_none()
+            && path.rsplit('/').next() == Some(name);
+        let hash = hash_fragment(url);
+        match keeps_address {
+            true => format!("{}{}{hash}", url.origin().ascii_serialization(), url.path()),
+            false => format!("{folder}{name}{hash}"),
+        }
+    }
+}
+
 /// A page for the sandbox, whose links all lead to the mirror.
 pub(super) struct Page {
     pub content_type: &'static str,
@@ -31,13 +52,13 @@ pub(super) struct Page {
 }
 
 impl Page {
-    /// `url` is where the page came from, and `folder` the mirror's path for its files.
-    pub(super) fn from_json(bytes: &[u8], url: &Url, folder: &str) -> serde_json::Result<Self> {
+    /// `url` is where the page came from.
+    pub(super) fn from_json(bytes: &[u8], url: &Url, folder: &Folder) -> serde_json::Result<Self> {
         let mut project: Project = serde_json::from_slice(bytes)?;
         let mut links = Links::new();
         project.files.retain_mut(|file| {
             let Ok(url) = url.join(&file.url) else { return false };
-            file.url = format!("{folder}{}{}", file.filename, hash_fragment(&url));
+            file.url = folder.link(&file.filename, &url);
             let mut metadata =
                 [&file.core_metadata, &file.dist_info_metadata].into_iter().flatten();
             let has_metadata = metadata.any(|value| *value != false);
@@ -47,7 +68,7 @@ impl Page {
         Ok(Self { content_type: JSON, text: serde_json::to_string(&project)?, links })
     }
 
-    pub(super) fn from_html(bytes: &[u8], url: &Url, folder: &str) -> Self {
+    pub(super) fn from_html(bytes: &[u8], url: &Url, folder: &Folder) -> Self {
         let (mut page, mut base) = (Self::empty(), None);
         for token in Tokenizer::new(bytes) {
             let Ok(Token::StartTag(tag)) = token else { continue };
@@ -68,7 +89,7 @@ impl Page {
     }
 
     /// For a `find-links` address that is itself a package. None if it is not.
-    pub(super) fn of_one_file(url: &Url, folder: &str) -> Option<Self> {
+    pub(super) fn of_one_file(url: &Url, folder: &Folder) -> Option<Self> {
         let mut page = Self::empty();
         page.add_anchor(url.clone(), &[], folder);
         Some(page).filter(|page| !page.links.is_empty())
@@ -78,13 +99,13 @@ impl Page {
         Self { content_type: HTML, text: "<!DOCTYPE html>\n".to_owned(), links: Links::new() }
     }
 
-    fn add_anchor(&mut self, url: Url, attributes: &[(&str, &str)], folder: &str) {
+    fn add_anchor(&mut self, url: Url, attributes: &[(&str, &str)], folder: &Folder) {
         let segment = url.path().rsplit('/').next().unwrap_or_default();
         let name = percent_decode_str(segment).decode_utf8_lossy().into_owned();
-        let fragment = hash_fragment(&url);
+        let link = folder.link(&name, &url).replace('&', "&amp;");
         let has_metadata = attributes.iter().any(|(name, _)| name.ends_with("-metadata"));
         if add(&mut self.links, &name, Link { url, has_metadata }) {
-            let _ = write!(self.text, "<a href=\"{folder}{name}{fragment}\"");
+            let _ = write!(self.text, "<a href=\"{link}\"");
             for (name, value) in attributes {
                 let value = value.replace('&', "&amp;").replace('"', "&quot;");
                 let value = value.replace('<', "&lt;").replace('>', "&gt;");

@@ -9,11 +9,12 @@ use hyper::header::{ACCEPT, ACCEPT_ENCODING, LOCATION};
 use reqwest::{Certificate, Client};
 use url::{Origin, Url};
 
+use super::alias;
 use super::cache::Cache;
 use crate::index::{PackageIndex, Source};
 use crate::network::address::Target;
 use crate::network::dial::{CONNECT_TIMEOUT, DialError, Dialer, Route, Traffic, resolve};
-use crate::network::rules::Refusal;
+use crate::network::rules::{Refusal, Rules};
 
 const MAX_REDIRECTS: usize = 10;
 /// An index that is a cache itself may fetch a large file before it answers.
@@ -22,6 +23,8 @@ const READ_TIMEOUT: Duration = Duration::from_secs(600);
 /// One source of packages, and how it is reached.
 pub(super) struct Upstream {
     pub source: Source,
+    /// See `alias`.
+    pub aliases: Vec<Target>,
     sends_password: bool,
     certificates: Option<PathBuf>,
     trusted_hosts: Vec<String>,
@@ -43,8 +46,14 @@ pub(in crate::network) enum MirrorError {
 }
 
 impl Upstream {
-    pub(super) fn new(source: Source, index: &PackageIndex, sends_password: bool) -> Self {
+    pub(super) fn new(
+        source: Source,
+        index: &PackageIndex,
+        rules: &Rules,
+        sends_password: bool,
+    ) -> Self {
         Self {
+            aliases: alias::hosts(&source, rules),
             source,
             sends_password,
             certificates: index.certificates(),
