@@ -11,6 +11,7 @@ import backends
 import psutil
 import pytest
 from conftest import eventually
+from long_cells import run_on
 from package_index import serve_index
 
 # `refused(action)` says whether it fails with an error from the operating system.
@@ -49,6 +50,14 @@ def test_state_and_threads_come_back_after_a_crash_or_a_hang(start):
     agent.crash("n = 0")
     assert "State restored" in agent.fail("n = 0; sum(range(10**13))", timeout=0.3)
     assert agent.run("pool.submit(lambda: n + 1).result()") == "42"
+
+
+def test_a_cell_runs_on_and_is_looked_into_and_interrupted(start):
+    agent = start()
+    run_on(agent, "x = 41; print('began'); at('never')")
+    assert "\n42" in agent.ok("wait_for_cell", wait=0, evaluate="x + 1").notes
+    assert "interrupted by interrupt_cell" in agent.error("interrupt_cell")
+    assert agent.run("x") == "41"
 
 
 def test_snapshots_undo_branches_and_reset(start):

@@ -70,13 +70,13 @@ def test_an_interrupt_does_what_a_timeout_does_and_names_no_limit(agent):
     assert agent.run("x") == "1"
 
 
-def test_a_cell_that_ran_on_has_seconds_to_stop_and_is_then_taken_back(agent, workspace):
+def test_a_cell_that_ran_on_has_seconds_to_stop_and_is_then_taken_back(agent):
     agent.run("x = 1")
-    checkpoint = "time.sleep(1.2); open('checkpoint', 'w').close(); at('never')"
-    run_on(agent, f"x = 2\ntry: {HELD}\nfinally: {checkpoint}")
-    text = agent.error("interrupt_cell")
-    assert "would not stop" in text and "State restored" in text and "Timed out" not in text
-    assert (workspace / "checkpoint").exists()
+    run_on(agent, f"x = 2\ntry: {HELD}\nfinally: at('never')")
+    ended = agent.call("interrupt_cell")
+    assert re.search("Interrupted: the cell would not stop.*\nState restored", ended.text)
+    # A slow machine can only make this longer.
+    assert ended.result.structured_content["seconds"] >= 5
     assert agent.run("x") == "1"
 
 
@@ -153,13 +153,12 @@ def test_cancelling_a_wait_leaves_the_cell_alone_and_a_wait_gets_progress(agent,
     waiting = agent.start("wait_for_cell", wait=300, progress=progress)
     eventually(lambda: "epoch 1" in heard)
     waiting.cancel()
-    # Behind the cancellation, so that the cancelled call cannot collect the cell.
-    eventually(lambda: agent.ok("session_state").json["running"])
+    assert agent.ok("session_state").json["running"]["cell"] == 1
     (workspace / "end").touch()
     assert agent.ok("wait_for_cell").text == "epoch 1\n'done'"
 
 
-def test_the_flag_sets_the_wait_which_covers_the_start_of_python(launch, workspace, tmp_path):
+def test_the_flag_sets_the_wait_which_covers_the_start_of_python(launch, workspace):
     (workspace / "slow.py").write_text(f"{AT}at('/app/started')")
     agent = launch("--wait", 0, "--preload", "slow", "--container-env-var", "PYTHONPATH=/app")
     early = agent.ok(CELL, code="x = 'interrupted'")
@@ -180,7 +179,7 @@ def test_without_snapshots_a_look_still_does_not_wait(launch):
     assert agent.run("x") == "1"
 
 
-def test_branches_run_on_apart_and_closing_one_ends_its_cell(agent, workspace):
+def test_branches_run_on_apart_and_closing_one_ends_its_cell(agent):
     branch = agent.ok("fork_session").json["session"]
     run_on(agent, HELD, session=branch)
     assert f'session="{branch}"' in agent.ok("wait_for_cell", wait=0, session=branch).notes

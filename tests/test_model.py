@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 from file_walk import FileWalk
+from long_walk import LongWalk
 
 from bench.background import FLAGS, KINDS, QUICK_FAULTS, SLOW_FAULTS, BackgroundWalk
 from bench.model import Walk
@@ -35,3 +36,11 @@ def test_the_workspace_always_matches_the_model_byte_for_byte(agent, workspace, 
     for _ in range(250):
         walk.step()
     assert len(walk.operations) >= 18
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_each_line_of_a_cell_that_runs_on_arrives_exactly_once(agent, workspace, seed):
+    walk = LongWalk(agent, random.Random(seed), workspace)
+    for _ in range(70):
+        walk.step()
+    assert len(walk.deeds) == 10 and walk.counts["cancel_after_output"]

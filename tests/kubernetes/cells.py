@@ -7,3 +7,6 @@ attached = [int(c.parent.name) for c in commands if c.read_text().endswith("\0at
 
 # Runs until it is cancelled, and leaves /tmp/began to show that it has started.
 ENDLESS = "x = 'half done'; open('/tmp/began', 'w').close(); __import__('time').sleep(500)"
+
+# How many servers are attached, as one expression.
+ATTACHED = f"exec({FIND_ATTACHED!r}, found := {{}}) or len(found['attached'])"

@@ -5,10 +5,11 @@ from contextlib import ExitStack, suppress
 
 import pytest
 from conftest import BINARY, eventually
+from long_cells import read_until, run_on, until_ended
 
 from bench.server import serving
 
-from .cells import ENDLESS, FIND_ATTACHED
+from .cells import ATTACHED, ENDLESS, FIND_ATTACHED
 
 TOKENS = {"ann": "ann-" * 8, "bob": "bob-" * 8}
 
@@ -98,6 +99,57 @@ def test_a_cell_is_taken_back_when_its_server_dies(replica, pods):
         client.close()
     assert other.run("x") == "'before'"
     eventually(lambda: other.run(f"{FIND_ATTACHED}len(attached)") == "1")
+
+
+def test_one_replica_starts_a_long_cell_and_another_collects_it(replica, pods):
+    doomed, there = replica(), replica().agent()
+    assert "none has run" in there.ok("wait_for_cell").text and not pods.all()
+    with doomed.connect(TOKENS["ann"]) as here:
+        run_on(here, "x = 1; print('began'); at('a'); print('two'); at('b'); print('three'); 42")
+        assert "interrupt_cell" in there.error("undo")
+        assert there.fail("x = 2", wait=0).startswith("Not run")
+        assert there.ok("session_state").json["running"]["cell"] == 1
+        pods.run("touch", "/app/a")
+        assert read_until(there, "two") == ["two"]
+        assert here.ok("wait_for_cell", wait=0).text == ""
+    doomed.process.kill()
+    doomed.process.wait()
+    eventually(lambda: "\n1" in there.ok("wait_for_cell", wait=0, evaluate=ATTACHED).notes)
+    pods.run("touch", "/app/b")
+    last = there.ok("wait_for_cell")
+    assert (last.text, last.notes) == ("three\n42", "")
+    assert there.run("x") == "1"
+
+
+def test_a_long_cells_outcome_is_given_once_among_replicas(replica, pods):
+    here, there = replica().agent(), replica().agent()
+    run_on(here, "print('began'); at('never')")
+    assert "interrupted by interrupt_cell" in there.error("interrupt_cell")
+    assert here.ok("execute_ipython_cell", code="'quick'").notes == ""
+    assert there.ok("wait_for_cell").text == "'quick'"
+
+    run_on(here, "print('began'); at('go'); 'unread'")
+    pods.run("touch", "/app/go")
+    until_ended(here)
+    assert "unread" in there.ok("execute_ipython_cell", code="1").notes
+    assert here.ok("execute_ipython_cell", code="2").notes == ""
+
+
+def test_a_long_cell_outlives_a_stopped_server_and_a_cut_connection(replica, pods):
+    first = replica()
+    with first.connect(TOKENS["ann"]) as agent:
+        cut = f"at('cut')\n{FIND_ATTACHED}for each in attached: os.kill(each, 9)"
+        run_on(agent, f"print('began'); {cut}\nat('go'); 'done'")
+    first.process.terminate()
+    first.process.wait()
+    agent = replica().agent()
+    assert agent.ok("session_state").json["running"]["cell"] == 1
+    waiting = agent.start("wait_for_cell", wait=300)
+    agent.ok("session_state")
+    pods.run("touch", "/app/cut")
+    assert "wait_for_cell connects again" in waiting.result().text
+    pods.run("touch", "/app/go")
+    assert eventually(lambda: agent.ok("wait_for_cell").text) == "'done'"
 
 
 def test_a_cut_connection_loses_nothing(replica):
