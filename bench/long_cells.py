@@ -19,7 +19,7 @@ BAR = f"""
 import os, sys, time
 for read in range({READS_AN_HOUR * HOURS}):
     for step in range({REDRAWS_A_READ}):
-        sys.stderr.write(f"\\r{{read}} {{step:3}} |{{'#' * (step // 10):50}}| loss={{1 / (step + 1)}}")
+        sys.stderr.write(f"\\r{{read}} {{step:3}} |{{'#' * (step // 10):50}}|")
     while not os.path.exists(f"read-{{read}}"): time.sleep(0.001)
 """
 

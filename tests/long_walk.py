@@ -15,6 +15,7 @@ def say(first, last, then):
         print("line", number); time.sleep(number % 3 / 1000)
     open(then, "w").close()
 """
+DEEDS = ["wait", "wait", "wait", "cancel", "save", "fork", "undo", "cell", "elsewhere"]
 
 
 class LongWalk(Walk):
@@ -23,6 +24,11 @@ class LongWalk(Walk):
         self.workspace, self.files, self.deeds = workspace, 0, Counter()
         self.weights |= {self.run_on: 600, self.cancel_after_output: 60}
         self.lines, self.has_cancelled = [], False
+
+    def has_tried_everything(self):
+        return {*DEEDS, "interrupt", "timeout", "note"} == set(self.deeds) and (
+            "cancel_after_output" in self.counts
+        )
 
     def run_on(self, session):
         ending = self.random.choice(
@@ -79,9 +85,7 @@ class LongWalk(Walk):
 
     def meanwhile(self, session):
         """One call while the cell is held at a gate, or is on its way to one."""
-        deed = self.random.choice(
-            ["wait", "wait", "wait", "cancel", "save", "fork", "undo", "cell", "elsewhere"]
-        )
+        deed = self.random.choice(DEEDS)
         self.deeds[deed] += 1
         if deed == "wait":
             assert status(self.call("wait_for_cell", wait=self.short_wait())) == "running"

@@ -41,6 +41,5 @@ def test_the_workspace_always_matches_the_model_byte_for_byte(agent, workspace, 
 @pytest.mark.parametrize("seed", range(2))
 def test_each_line_of_a_cell_that_runs_on_arrives_exactly_once(agent, workspace, seed):
     walk = LongWalk(agent, random.Random(seed), workspace)
-    for _ in range(70):
+    while walk.counts.total() < 50 or not walk.has_tried_everything():
         walk.step()
-    assert len(walk.deeds) == 10 and walk.counts["cancel_after_output"]
