@@ -22,7 +22,7 @@ class LongWalk(Walk):
     def __init__(self, agent, random, workspace):
         super().__init__(agent, random)
         self.workspace, self.files, self.deeds = workspace, 0, Counter()
-        self.weights |= {self.run_on: 600, self.cancel_after_output: 60}
+        self.weights |= {self.run_on: 600, self.cancel_after_output: 60, self.cancel: 0}
         self.lines, self.has_cancelled = [], False
 
     def has_tried_everything(self):
