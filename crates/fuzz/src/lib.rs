@@ -1,6 +1,7 @@
 //! The parsers that read untrusted bytes, each with inputs to start from.
 
 mod frames;
+mod image;
 mod mesh;
 mod messages;
 mod network;
@@ -14,9 +15,10 @@ pub struct Target {
     pub read: fn(&[u8]) -> bool,
 }
 
-pub const TARGETS: [Target; 6] = [
+pub const TARGETS: [Target; 7] = [
     Target { name: "drawing", seeds: mesh::seeds, read: mesh::draw },
     Target { name: "frames", seeds: frames::seeds, read: frames::read },
+    Target { name: "image", seeds: image::seeds, read: image::read },
     Target { name: "mesh", seeds: mesh::seeds, read: mesh::read },
     Target { name: "messages", seeds: messages::seeds, read: messages::read },
     Target { name: "network", seeds: network::seeds, read: network::read },

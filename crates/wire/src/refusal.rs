@@ -76,6 +76,7 @@ pub enum Refusal {
     CopyNotStarted(SnapshotError),
     FailedInCopy(Box<Failure>),
     Save(SaveError),
+    Image(crate::ImageError),
 
     FileNotFound {
         path: String,

@@ -4,11 +4,11 @@ use alloc::vec::Vec;
 
 use crate::arena::ARENA;
 use crate::descriptors::{Plumbing, Table};
-use crate::protocol::{Wake, WakeRequest};
-use crate::report::Report;
+use crate::protocol::{EXPORT, Wake, WakeRequest};
+use crate::report::{Loss, Report};
 use crate::sys::{self, Owned, syscall};
 use crate::threads::{Parked, Rseq};
-use crate::{blame, hot_pages, mappings, object_heap, read_only};
+use crate::{blame, export, hot_pages, mappings, object_heap, read_only};
 
 /// Mirrored by `_Arguments` in the kernel's `snapshot.py`.
 #[repr(C)]
@@ -25,6 +25,19 @@ pub struct Arguments {
     python: blame::Python,
     /// Whether the event loop has anything to wait for.
     has_tasks: bool,
+    /// The address of glibc's `__curbrk`, or 0.
+    known_break: usize,
+}
+
+impl Arguments {
+    fn rseq(&self) -> Rseq {
+        Rseq { offset: self.rseq_offset, size: self.rseq_size as usize }
+    }
+}
+
+enum Request {
+    Wake(WakeRequest, Plumbing),
+    Export(Owned),
 }
 
 /// Leaves a frozen copy of this process behind.
@@ -99,18 +112,35 @@ fn freeze(arguments: &mut Arguments) -> sys::Result<Option<Wake>> {
     if table.detach().is_err() {
         sys::exit(1);
     }
-    let mut ready = Vec::from(sys::pid().to_ne_bytes());
     let is_busy =
         arguments.has_tasks || alarm != [0; 4] || parked.threads().any(|each| !each.is_blocked());
-    ready.extend([table.claims_anything(), is_busy].map(u8::from));
-    ready.extend_from_slice(table.write_locked_path().unwrap_or_default());
-    let _ = sys::write(arguments.channel, &ready);
-
-    let (request, plumbing) = sleep_until_cloned(arguments.channel);
-    rename(&name);
-    let Ok(report) = take_over(arguments, &request, plumbing, &table, &parked) else {
-        sys::exit(1)
+    let mut report = Report::default();
+    // Goes round again in each process that is resumed from an image of this one.
+    let (request, plumbing) = loop {
+        let mut ready = Vec::from(sys::pid().to_ne_bytes());
+        ready.extend([table.claims_anything(), is_busy].map(u8::from));
+        ready.extend_from_slice(table.write_locked_path().unwrap_or_default());
+        let _ = sys::write(arguments.channel, &ready);
+        match sleep_until_cloned(arguments.channel) {
+            Request::Wake(request, plumbing) => break (request, plumbing),
+            Request::Export(socket) => {
+                table.note_versions();
+                // The number means something else in a resumed process.
+                let socket = core::mem::ManuallyDrop::new(socket).0;
+                let Arguments { channel, known_break, .. } = *arguments;
+                let resumed = export::serve(socket, channel, arguments.rseq(), known_break);
+                table.adopt();
+                if resumed.clock_shift != 0 {
+                    parked.threads().for_each(|each| each.shift_deadline(resumed.clock_shift));
+                }
+                report.add(Loss::Resumed, -1, &resumed.notes);
+            }
+        }
     };
+    rename(&name);
+    if take_over(arguments, &request, plumbing, &table, &parked, &mut report).is_err() {
+        sys::exit(1);
+    }
     if !request.wake.is_throwaway() {
         // SAFETY: four words have the layout of `struct itimerval`.
         let _ = unsafe { syscall!(SETITIMER, 0, &alarm, 0) };
@@ -121,17 +151,17 @@ fn freeze(arguments: &mut Arguments) -> sys::Result<Option<Wake>> {
 }
 
 /// The whole life of a frozen process. Returns only in a clone of it.
-fn sleep_until_cloned(channel: i32) -> (WakeRequest, Plumbing) {
+fn sleep_until_cloned(channel: i32) -> Request {
     loop {
-        let Some((request, plumbing)) = receive_wake(channel) else {
+        let Some(request) = receive(channel) else {
             // SAFETY: takes no address. Freeing a large copy should not slow a running cell.
             let _ = unsafe { syscall!(SETPRIORITY, 0, 0, 10) };
             sys::exit(0);
         };
         match sys::clone_as_sibling() {
-            Ok(0) => return (request, plumbing),
+            Ok(0) => return request,
             cloned => {
-                drop(plumbing);
+                drop(request);
                 let _ = sys::write(channel, &cloned.unwrap_or_else(|error| -error.0).to_ne_bytes());
             }
         }
@@ -144,7 +174,8 @@ fn take_over(
     plumbing: Plumbing,
     table: &Table,
     parked: &Parked,
-) -> sys::Result<Report> {
+    report: &mut Report,
+) -> sys::Result<()> {
     const PR_SET_PDEATHSIG: usize = 1;
     const SIGKILL: usize = 9;
     // SAFETY: neither takes an address. The session is how the supervisor knows our children.
@@ -152,19 +183,19 @@ fn take_over(
         syscall!(SETSID)?;
         syscall!(PRCTL, PR_SET_PDEATHSIG, SIGKILL)?;
     }
-    let (wake, mut report) = (request.wake, Report::default());
-    let disabled = table.attach(wake, &plumbing, &mut report);
-    mappings::review(wake, &disabled, &mut report);
+    let wake = request.wake;
+    let disabled = table.attach(wake, &plumbing, report);
+    mappings::review(wake, &disabled, report);
     if wake == Wake::Look {
         // Before the threads exist, so that they inherit it.
         read_only::confine_thread()?;
     }
-    parked.adopt(Rseq { offset: arguments.rseq_offset, size: arguments.rseq_size as usize });
-    blame::start_threads(parked, request, &arguments.python, &mut report)?;
-    Ok(report)
+    parked.adopt(arguments.rseq());
+    blame::start_threads(parked, request, &arguments.python, report)
 }
 
-fn receive_wake(channel: i32) -> Option<(WakeRequest, Plumbing)> {
+fn receive(channel: i32) -> Option<Request> {
+    const ONE_DESCRIPTOR: usize = 20;
     const TWO_DESCRIPTORS: usize = 24;
     let (mut bytes, mut rights) = ([0u8; WakeRequest::BYTES], [0usize; 3]);
     let vector = [&raw mut bytes as usize, WakeRequest::BYTES];
@@ -172,11 +203,14 @@ fn receive_wake(channel: i32) -> Option<(WakeRequest, Plumbing)> {
         [0, 0, &raw const vector as usize, 1, &raw mut rights as usize, TWO_DESCRIPTORS, 0];
     // SAFETY: the arrays have the layouts of `msghdr`, `iovec` and a `cmsghdr` with its data.
     let length = unsafe { syscall!(RECVMSG, channel, &mut header, 0) }.ok()?;
+    if bytes[0] == EXPORT && rights[0] == ONE_DESCRIPTOR {
+        return Some(Request::Export(Owned(rights[2] as i32)));
+    }
     if length != WakeRequest::BYTES || rights[0] != TWO_DESCRIPTORS {
         return None;
     }
     let (control, output) = (Owned(rights[2] as i32), Owned((rights[2] >> 32) as i32));
-    Some((WakeRequest::decode(&bytes)?, Plumbing { control, output }))
+    Some(Request::Wake(WakeRequest::decode(&bytes)?, Plumbing { control, output }))
 }
 
 /// The pending `alarm`, which a clone does not inherit.

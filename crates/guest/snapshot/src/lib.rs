@@ -11,6 +11,8 @@
 extern crate alloc;
 
 #[cfg(supported)]
+mod agent;
+#[cfg(supported)]
 mod arena;
 #[cfg(supported)]
 mod blame;
@@ -18,6 +20,8 @@ mod blame;
 mod descriptors;
 #[cfg(supported)]
 pub mod entry;
+#[cfg(supported)]
+mod export;
 #[cfg(supported)]
 mod hot_pages;
 #[cfg(supported)]
@@ -33,6 +37,14 @@ mod report;
 mod sys;
 #[cfg(supported)]
 mod threads;
+
+/// The code of the program that resumes an image. Empty where snapshots are not supported.
+pub fn restorer() -> &'static [u8] {
+    cfg_select! {
+        supported => agent::program(),
+        _ => &[],
+    }
+}
 
 /// This crate as a shared object. Empty where snapshots are not supported.
 #[cfg(not(shared_object))]

@@ -17,26 +17,47 @@ pub(crate) struct Mapping {
 /// Reports each such mapping, and cuts off those through which a clone could do harm.
 pub(crate) fn review(wake: Wake, disabled_inodes: &[u64], report: &mut Report) {
     for mapping in matching(|line| line.windows(6).any(|word| word == b" rw-s ")) {
-        let is_wal_index = mapping.path.ends_with(b"-shm");
-        if is_wal_index && (wake.is_throwaway() || disabled_inodes.contains(&mapping.inode)) {
-            const PRIVATE_FIXED_ANONYMOUS: usize = 0x2 | 0x10 | 0x20;
-            // SAFETY: the range stays mapped and writable. SQLite treats zeros as a damaged index.
-            let _ = unsafe {
-                syscall!(MMAP, mapping.start, mapping.length, 3, PRIVATE_FIXED_ANONYMOUS, -1, 0)
-            };
-        } else if is_wal_index || mapping.path.starts_with(b"/dev/shm/sem.") {
+        // A resume puts a memory file, named by the path, in place of a file that is gone.
+        let stand_in = mapping.path.strip_prefix(b"/memfd:").filter(|path| path.starts_with(b"/"));
+        let path = stand_in.unwrap_or(&mapping.path);
+        let is_wal_index = path.ends_with(b"-shm");
+        let is_semaphore = path.windows(9).any(|part| part == b"/shm/sem.");
+        let is_disabled = stand_in.is_some() || disabled_inodes.contains(&mapping.inode);
+        if is_wal_index && (wake.is_throwaway() || is_disabled) {
+            // SQLite treats zeros as a damaged index.
+            mapping.make_private(&[]);
+        } else if is_semaphore && wake.is_throwaway() {
+            // SAFETY: the range is mapped and readable.
+            let bytes =
+                unsafe { core::slice::from_raw_parts(mapping.start as *const u8, mapping.length) };
+            // A running cell may be using the real one.
+            mapping.make_private(&Vec::from(bytes));
+        } else if is_wal_index || is_semaphore {
             // Shared on purpose, and holds none of the user's data.
         } else if wake.is_throwaway() {
             // SAFETY: a write now ends this clone, where it would have changed the live state.
             let _ = unsafe { syscall!(MPROTECT, mapping.start, mapping.length, 1) };
         } else {
-            report.add(Loss::Mapping, -1, &mapping.path);
+            report.add(Loss::Mapping, -1, path);
         }
     }
 }
 
 pub(crate) fn all() -> Vec<Mapping> {
     matching(|_| true)
+}
+
+impl Mapping {
+    /// Replaces it by memory of this process alone, which starts with `bytes`.
+    fn make_private(&self, bytes: &[u8]) {
+        const PRIVATE_FIXED_ANONYMOUS: usize = 0x2 | 0x10 | 0x20;
+        // SAFETY: the range stays mapped and writable, and the bytes are no more than it holds.
+        unsafe {
+            if syscall!(MMAP, self.start, self.length, 3, PRIVATE_FIXED_ANONYMOUS, -1, 0).is_ok() {
+                core::ptr::copy_nonoverlapping(bytes.as_ptr(), self.start as *mut u8, bytes.len());
+            }
+        }
+    }
 }
 
 fn matching(wanted: impl Fn(&[u8]) -> bool) -> Vec<Mapping> {

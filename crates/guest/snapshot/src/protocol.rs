@@ -5,9 +5,17 @@
 //!   path of a file that it had locked for writing, if any.
 //! - To wake a clone, the supervisor sends a [`WakeRequest`] with two descriptors: the new control
 //!   socket and the new output pipe. The answer is the clone's pid, or a negated `errno`.
+//! - To save it, the supervisor sends the byte [`EXPORT`] with one descriptor, a stream socket. The
+//!   answer is the same. The clone writes three words there: [`SEAM`], the address at which a
+//!   resumed process starts, and this channel's number. It then obeys [`Order`]s.
 //! - It exits when the socket closes.
 //!
 //! A live process writes [`record`]s to its control socket, where no Python code is needed for it.
+
+/// The version of all that this file describes. Saved sessions hold the library of the release that
+/// wrote them, so the supervisor must go on speaking each older version. See `docs/saved-format.md`.
+pub const SEAM: u32 = 1;
+pub const EXPORT: u8 = 0x80;
 
 /// Starts a record of a pid, and the id of the thread that is ending that process.
 pub const CULPRIT: [u8; 8] = *b"\xffculprit";
@@ -45,6 +53,43 @@ pub enum Wake {
     Copy = 3,
     /// As `Copy`, and cannot change any file, signal a process or reach the network.
     Look = 4,
+}
+
+/// The first byte of a command to the agent. A command has eight words: this one, the number of a
+/// system call, and six arguments. An answer has two: the command's first, and the call's result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Order {
+    /// If the call fails, the agent answers and exits.
+    Require = 0,
+    /// There is no answer.
+    Attempt = 1,
+    Ask = 2,
+    /// The call is `read` or `write`, on the agent's socket, repeated until all bytes have crossed.
+    Transfer = 3,
+    /// In place of a call's number it has an address.
+    Jump = 4,
+}
+
+/// A resumed process starts with the address of this. Notes for the kernel's Python follow it.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Arrival {
+    /// The memory and the descriptor that the restorer leaves behind.
+    pub restorer: u64,
+    pub restorer_length: u64,
+    pub socket: u64,
+    /// In nanoseconds: what to add to a time of the old monotonic clock.
+    pub clock_shift: i64,
+    pub notes_length: u64,
+}
+
+impl Arrival {
+    pub fn encode(&self) -> impl Iterator<Item = u8> {
+        let Self { restorer, restorer_length, socket, clock_shift, notes_length } = *self;
+        let words = [restorer, restorer_length, socket, clock_shift as u64, notes_length];
+        words.into_iter().flat_map(u64::to_ne_bytes)
+    }
 }
 
 impl Wake {

@@ -38,6 +38,8 @@ pub(crate) enum Loss {
     SuspectedThread,
     /// A new suspect was stopped.
     Explained,
+    /// The process comes from an image. The subject is what the supervisor noted then.
+    Resumed,
 }
 
 impl Report {
@@ -58,6 +60,7 @@ impl Report {
             Loss::StoppedThread => "stopped",
             Loss::SuspectedThread => "suspected",
             Loss::Explained => "explained",
+            Loss::Resumed => "resumed",
         };
         self.0.extend_from_slice(format!("{kind}\0{fd}\0").as_bytes());
         self.0.extend(subject.iter().map(|byte| if *byte == 0 { b'@' } else { *byte }));

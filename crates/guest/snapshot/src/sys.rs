@@ -40,6 +40,7 @@ pub(crate) mod number {
     pub(crate) const MMAP: usize = 9;
     pub(crate) const MPROTECT: usize = 10;
     pub(crate) const MUNMAP: usize = 11;
+    pub(crate) const BRK: usize = 12;
     pub(crate) const RT_SIGACTION: usize = 13;
     pub(crate) const RT_SIGPROCMASK: usize = 14;
     pub(crate) const RT_SIGRETURN: usize = 15;
@@ -67,10 +68,15 @@ pub(crate) mod number {
     pub(crate) const FLOCK: usize = 73;
     pub(crate) const UNLINK: usize = 87;
     pub(crate) const READLINK: usize = 89;
+    pub(crate) const UMASK: usize = 95;
+    pub(crate) const GETRLIMIT: usize = 97;
     pub(crate) const SETPGID: usize = 109;
     pub(crate) const SETSID: usize = 112;
+    pub(crate) const SIGALTSTACK: usize = 131;
     pub(crate) const SETPRIORITY: usize = 141;
     pub(crate) const PRCTL: usize = 157;
+    pub(crate) const ARCH_PRCTL: usize = 158;
+    pub(crate) const SETRLIMIT: usize = 160;
     pub(crate) const GETTID: usize = 186;
     pub(crate) const FUTEX: usize = 202;
     pub(crate) const GETDENTS: usize = 217;

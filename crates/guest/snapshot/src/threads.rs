@@ -17,6 +17,18 @@ pub(crate) struct Rseq {
     pub size: usize,
 }
 
+impl Rseq {
+    /// Registers the area of the calling thread, which glibc made.
+    pub(crate) fn register(self, thread_pointer: usize) {
+        const SIGNATURE: usize = 0x5305_3053;
+        if self.size != 0 {
+            let area = thread_pointer.wrapping_add_signed(self.offset);
+            // SAFETY: the area is the one that glibc had registered.
+            let _ = unsafe { syscall!(RSEQ, area, self.size.max(32), 0, SIGNATURE) };
+        }
+    }
+}
+
 /// While this lives, the calling thread is the only one that runs.
 pub(crate) struct Parked {
     round: u32,
@@ -138,6 +150,42 @@ impl Thread {
         self.is_blocked() && registers(self.frame)[RSI] & 0xff == PRIVATE_WAIT_BITSET
     }
 
+    /// In a resumed process: moves the deadline of its wait from the old monotonic clock to this
+    /// machine's. After a reboot it would otherwise wait for the old uptime to come round again.
+    pub(crate) fn shift_deadline(&self, nanoseconds: i64) {
+        const BILLION: i64 = 1_000_000_000;
+        const MONOTONIC_ABSOLUTE: [usize; 2] = [1, 1];
+        let words = registers(self.frame);
+        if !self.in_system_call || is_restarting(&words) {
+            return;
+        }
+        // The call's number is gone from the registers, so it is known by its arguments.
+        let [first, second] = [words[RDI], words[RSI]].map(|word| word as u32 as usize);
+        let (deadline, result) = match second {
+            PRIVATE_WAIT_BITSET if words[R9] as u32 == u32::MAX => (words[R10], -sys::ETIMEDOUT.0),
+            _ if [first, second] == MONOTONIC_ABSOLUTE => (words[RDX], 0),
+            // `select` on nothing, which is how Python 3.10 sleeps. It keeps its deadline to itself.
+            0 if first | words[RDX] | words[R10] == 0 && nanoseconds < 0 => (0, 0),
+            _ => return,
+        };
+        let is_on_its_stack = deadline.wrapping_sub(words[RSP]) < 1 << 20 && deadline % 8 == 0;
+        // SAFETY: the call was given a `struct timespec` there, and the frame is the thread's own.
+        unsafe {
+            if is_on_its_stack {
+                let time = &mut *(deadline as *mut [i64; 2]);
+                let old = time[0].saturating_mul(BILLION).saturating_add(time[1]);
+                let new = old.saturating_add(nanoseconds).max(0);
+                *time = [new / BILLION, new % BILLION];
+                if new as u64 / 1000 > sys::monotonic_microseconds() {
+                    return;
+                }
+            } else if second != 0 {
+                return;
+            }
+            *(self.frame as *mut isize).add(RAX) = result as isize;
+        }
+    }
+
     /// Starts it in a clone, and returns its new id.
     pub(crate) fn start(&self, is_read_only: bool) -> sys::Result<i32> {
         // VM, FS, FILES, SIGHAND, THREAD, SYSVSEM and SETTLS, as `pthread_create` has them.
@@ -180,12 +228,14 @@ const TID_OFFSET: usize = 0x2d0;
 const PRIVATE_WAIT: usize = 128;
 const PRIVATE_WAIT_BITSET: usize = 128 | 9;
 // Where a `ucontext_t` has each register.
+const R9: usize = 6;
 const R10: usize = 7;
 const RDI: usize = 13;
 const RSI: usize = 14;
 const RDX: usize = 17;
 const RAX: usize = 18;
 const RCX: usize = 19;
+const RSP: usize = 20;
 const RIP: usize = 21;
 
 /// The round that threads may still join, or 0.
@@ -326,19 +376,16 @@ fn registers(frame: usize) -> [usize; 22] {
 
 extern "C" fn resume(thread: &Thread, is_read_only: usize) -> ! {
     const PR_SET_NAME: usize = 15;
-    const RSEQ_SIGNATURE: usize = 0x5305_3053;
     thread.registration.adopt();
     if is_read_only != 0 {
         let _ = read_only::confine_thread();
     }
-    let size = RSEQ_SIZE.load(Relaxed);
-    // SAFETY: the name is sixteen bytes, and the area is the one that glibc had registered.
-    unsafe {
-        let _ = syscall!(PRCTL, PR_SET_NAME, &thread.name);
-        if size != 0 && thread.registration.tid_field != 0 {
-            let area = thread.registration.thread_pointer.wrapping_add(RSEQ_OFFSET.load(Relaxed));
-            let _ = syscall!(RSEQ, area, size.max(32), 0, RSEQ_SIGNATURE);
-        }
+    // SAFETY: the name is sixteen bytes.
+    let _ = unsafe { syscall!(PRCTL, PR_SET_NAME, &thread.name) };
+    if thread.registration.tid_field != 0 {
+        let rseq =
+            Rseq { offset: RSEQ_OFFSET.load(Relaxed) as isize, size: RSEQ_SIZE.load(Relaxed) };
+        rseq.register(thread.registration.thread_pointer);
     }
     // The main thread calls Python before it lets go, and we may hold a lock that it needs there.
     wait_for_release(thread.round, sys::monotonic_microseconds() + 1_000_000);

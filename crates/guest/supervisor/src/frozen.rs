@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::net::{
     AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
-use takeback_snapshot::protocol::WakeRequest;
+use takeback_snapshot::protocol::{EXPORT, WakeRequest};
 use takeback_wire::{SnapshotError, clock};
 use tokio::net::UnixDatagram;
 use tokio::sync::{Mutex, OnceCell};
@@ -27,10 +27,12 @@ pub(super) struct Frozen {
     channel: UnixDatagram,
     ready: OnceCell<Result<Ready, SnapshotError>>,
     processes: Rc<Processes>,
-    waking: Mutex<()>,
+    /// True while the answer to a request has not been read.
+    waking: Mutex<bool>,
     /// Each [`Pin`] is a clone of this.
     pins: Pin,
     is_released: Cell<bool>,
+    is_resumed: Cell<bool>,
 }
 
 pub(super) struct Ready {
@@ -68,9 +70,10 @@ impl Freezer {
             channel,
             ready: OnceCell::new(),
             processes: self.processes.clone(),
-            waking: Mutex::new(()),
+            waking: Mutex::new(false),
             pins: Pin::default(),
             is_released: Cell::new(false),
+            is_resumed: Cell::new(false),
         });
         self.all
             .borrow_mut()
@@ -82,6 +85,16 @@ impl Freezer {
             oldest.release();
         }
         Ok((frozen, theirs))
+    }
+
+    /// Has a process that is being saved or resumed count as a snapshot, while the result lives.
+    /// It is then no subprocess of any cell, and is ended first when memory runs short.
+    pub(super) fn stand_in(&self, pid: i32) -> io::Result<Rc<Frozen>> {
+        let (frozen, _) = self.prepare()?;
+        let ready = Ready { pid, claims_anything: false, is_busy: false, write_locked: None };
+        let _ = frozen.ready.set(Ok(ready));
+        self.processes.track_frozen(pid);
+        Ok(frozen)
     }
 
     /// Those that have been taken and are still there.
@@ -135,6 +148,15 @@ impl Frozen {
         self.is_released.get()
     }
 
+    /// Whether it comes from an image, and so may hold the toolsets of another release.
+    pub(super) fn is_resumed(&self) -> bool {
+        self.is_resumed.get()
+    }
+
+    pub(super) fn mark_resumed(&self) {
+        self.is_resumed.set(true);
+    }
+
     pub(super) fn is_automatic(&self) -> bool {
         Rc::strong_count(&self.pins) == 1
     }
@@ -155,9 +177,37 @@ impl Frozen {
         request: &WakeRequest,
         plumbing: [BorrowedFd<'_>; 2],
     ) -> Result<i32, SnapshotError> {
+        self.make_clone(&request.encode().collect::<Vec<_>>(), &plumbing).await
+    }
+
+    /// Returns the pid of a clone that lets itself be read through this socket.
+    pub(super) async fn export(&self, socket: BorrowedFd<'_>) -> Result<i32, SnapshotError> {
+        self.make_clone(&[EXPORT], &[socket]).await
+    }
+
+    async fn make_clone(
+        &self,
+        request: &[u8],
+        descriptors: &[BorrowedFd<'_>],
+    ) -> Result<i32, SnapshotError> {
         self.ready().await?;
-        let _turn = self.waking.lock().await;
-        send_with(self.channel.as_fd(), &request.encode().collect::<Vec<_>>(), &plumbing)?;
+        let mut is_answer_due = self.waking.lock().await;
+        if *is_answer_due {
+            // Its caller gave up, and that clone exits as nobody talks to it.
+            self.receive_pid().await.map(drop).or_else(|error| match error {
+                SnapshotError::Os(_) => Ok(()),
+                error => Err(error),
+            })?;
+            *is_answer_due = false;
+        }
+        send_with(self.channel.as_fd(), request, descriptors)?;
+        *is_answer_due = true;
+        let pid = self.receive_pid().await;
+        *is_answer_due = false;
+        pid
+    }
+
+    async fn receive_pid(&self) -> Result<i32, SnapshotError> {
         let Ok(answer) = clock::timeout(FREEZE_DEADLINE, self.receive()).await else {
             // A late answer would be taken for the next one.
             self.release();

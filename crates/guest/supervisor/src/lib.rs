@@ -13,6 +13,7 @@ mod detached;
 mod enter;
 mod files;
 mod frozen;
+mod image;
 mod job;
 mod kernel;
 mod log;

@@ -7,7 +7,7 @@ use alloc::format;
 use alloc::vec::Vec;
 
 use super::locks::Lock;
-use super::{Descriptor, FILE_TYPE, FOLDER, REGULAR, dead};
+use super::{DEAD, Descriptor, FILE_TYPE, FOLDER, REGULAR, dead};
 use crate::protocol::Wake;
 use crate::report::{Loss, Report};
 use crate::sys::{self, Owned, Stat};
@@ -31,6 +31,8 @@ impl Files {
             locks,
             sample: Sample::default(),
             journals: Vec::new(),
+            saved: None,
+            is_stranger: false,
         });
     }
 
@@ -46,6 +48,35 @@ impl Files {
             }
             let name = sys::reopen(file.first.fd, sys::O_PATH);
             file.descriptors().for_each(|each| each.replace(name.as_ref().unwrap_or(dead)));
+        }
+    }
+
+    pub(super) fn note_versions(&mut self) {
+        for file in &mut self.0 {
+            file.saved = sys::fstat(file.first.fd).ok().filter(|_| !file.is_stranger);
+        }
+    }
+
+    /// Each file may now be a copy, with a new inode and path, or missing, or another file by the
+    /// same name. A guarded one is judged by its contents at each wake, as ever.
+    pub(super) fn adopt(&mut self) {
+        let dead = sys::stat(DEAD).map(|dead| dead.identity());
+        for file in &mut self.0 {
+            let found = sys::fstat(file.first.fd).ok().filter(|now| Ok(now.identity()) != dead);
+            let Some(now) = found else {
+                (file.is_stranger, file.first.stat.device) = (true, u64::MAX);
+                continue;
+            };
+            let is_as_saved =
+                |saved: Stat| saved.inode == now.inode || version(&saved) == version(&now);
+            file.is_stranger = !file.guarded
+                && now.mode & FILE_TYPE == REGULAR
+                && !file.saved.is_some_and(is_as_saved);
+            (file.first.stat.device, file.first.stat.inode) = now.identity();
+            let path = sys::path_of(file.first.fd);
+            if !path.ends_with(GONE) {
+                file.path = path;
+            }
         }
     }
 
@@ -92,6 +123,7 @@ impl Files {
     }
 }
 
+const GONE: &[u8] = b" (deleted)";
 const JOURNAL_SUFFIXES: [&[u8]; 4] = [b"-wal", b"-shm", b"-journal", b".wal"];
 
 struct File {
@@ -105,6 +137,10 @@ struct File {
     sample: Sample,
     /// Of a locked file: the journals beside it, which need not be open or even exist.
     journals: Vec<Option<Version>>,
+    /// How it was when the process was saved.
+    saved: Option<Stat>,
+    /// A resume did not find it as it was saved. It will do only as it was at the snapshot.
+    is_stranger: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -194,7 +230,6 @@ impl File {
 
     /// The count of links does not tell, since the file history keeps one to each open file.
     fn has_lost_its_name(&self) -> bool {
-        const GONE: &[u8] = b" (deleted)";
         !self.path.ends_with(GONE) && sys::path_of(self.first.fd).ends_with(GONE)
     }
 
@@ -241,8 +276,11 @@ impl File {
         const FIRST_OPENING: usize = 0o400000 | 0o20200000;
         let handle = sys::reopen(self.first.fd, flags & !FIRST_OPENING)?;
         let now = sys::fstat(handle.0)?;
-        // A descriptor that could not be kept was replaced by a device.
-        if now.mode & FILE_TYPE != self.first.stat.mode & FILE_TYPE {
+        let then = &self.first.stat;
+        let is_another =
+            self.is_stranger && now.mode & FILE_TYPE == REGULAR && version(&now) != version(then);
+        // A descriptor that could not be kept was replaced by a dead one.
+        if is_another || now.mode & FILE_TYPE != then.mode & FILE_TYPE {
             return Err(sys::EINVAL);
         }
         let _ = sys::seek(handle.0, offset);

@@ -76,6 +76,16 @@ impl Table {
         Ok(())
     }
 
+    /// Runs in a clone that is about to be saved.
+    pub(crate) fn note_versions(&mut self) {
+        self.files.note_versions();
+    }
+
+    /// Runs in a resumed process, whose files were opened anew.
+    pub(crate) fn adopt(&mut self) {
+        self.files.adopt();
+    }
+
     /// Runs in a clone. Returns the inodes of the files whose handles it disabled.
     pub(crate) fn attach(&self, wake: Wake, plumbing: &Plumbing, report: &mut Report) -> Vec<u64> {
         self.control.iter().for_each(|descriptor| descriptor.replace(&plumbing.control));
@@ -169,5 +179,7 @@ impl Descriptor {
 /// A descriptor on which every read, write and lock fails. It names a file that is not empty:
 /// SQLite deletes, by name, a journal whose descriptor has the size zero.
 fn dead() -> sys::Result<Owned> {
-    sys::open(b"/proc/self/exe", sys::O_PATH)
+    sys::open(DEAD, sys::O_PATH)
 }
+
+const DEAD: &[u8] = b"/proc/self/exe";

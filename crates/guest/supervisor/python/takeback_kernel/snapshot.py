@@ -70,6 +70,8 @@ def load(image: bytes) -> None:
     with suppress(ValueError):
         _arguments.rseq_offset = ctypes.c_ssize_t.in_dll(libc, "__rseq_offset").value
         _arguments.rseq_size = ctypes.c_uint.in_dll(libc, "__rseq_size").value
+    with suppress(ValueError):
+        _arguments.known_break = ctypes.addressof(ctypes.c_void_p.in_dll(libc, "__curbrk"))
 
 
 def freeze(
@@ -159,6 +161,7 @@ class _Arguments(ctypes.Structure):
         ("halt", ctypes.py_object),
         ("pause", ctypes.py_object),
         ("has_tasks", ctypes.c_bool),
+        ("known_break", ctypes.c_void_p),
     )
 
 

@@ -27,8 +27,8 @@ pub(super) use self::blame::Blame;
 pub(super) use self::ending::Ending;
 use self::ends::Ends;
 pub(super) use self::inside::BusyKernel;
-pub(super) use self::protocol::{Command, Done, Ready, Woke};
-use self::protocol::{Greeting, Message, VERSION};
+pub(super) use self::protocol::{Command, Done, Ready, VERSION, Woke};
+use self::protocol::{Greeting, Message};
 pub(super) use self::run::{GRACE, Grace};
 use super::context::Context;
 use super::frozen::Frozen;
@@ -132,7 +132,13 @@ impl Kernel {
                 let mut kernel = Self::adopt(context, process, control, reader, output.clone())?;
                 let (stack, is_background) = (&blame.stack, blame.is_background);
                 match kernel.greet(&Greeting { seed, list_names, stack, is_background }).await? {
-                    Some(woke) => return Ok((kernel, woke)),
+                    Some(woke) => {
+                        if frozen.is_resumed() {
+                            let modules = &context.settings.modules;
+                            kernel.send(&Command::Load { modules }, None).await?;
+                        }
+                        return Ok((kernel, woke));
+                    }
                     None => blame.accuse(&kernel, true),
                 }
             }
@@ -213,7 +219,7 @@ impl Kernel {
         let _ = self.send(greeting, None).await;
         for _ in 0..4 {
             match clock::timeout(PATIENCE, self.next_message()).await {
-                Ok(Some((Message::Woke(woke), _))) if woke.version == VERSION => {
+                Ok(Some((Message::Woke(woke), _))) if (1..=VERSION).contains(&woke.version) => {
                     self.note_background(woke.writes);
                     return Ok(Some(woke));
                 }

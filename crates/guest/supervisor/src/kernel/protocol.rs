@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use takeback_wire::{FailedPreload, Frame, Loss, Note, Output, Raised};
 
-/// Raise it with any change here, or to the snapshot library's protocol.
-pub(super) const VERSION: u32 = 1;
+/// Raise it with any change here. Saved sessions hold the kernels of earlier releases, so each older
+/// version must go on working: see `docs/saved-format.md`.
+pub(crate) const VERSION: u32 = 1;
 
 /// With a descriptor, any but `Diff` also has the kernel freeze a snapshot on it.
 #[derive(Serialize)]

@@ -3,6 +3,7 @@
 pub(crate) mod evaluation;
 pub(crate) mod failure;
 pub(crate) mod files;
+pub(crate) mod image;
 pub(crate) mod note;
 pub(crate) mod outcome;
 pub(crate) mod refusal;

@@ -95,6 +95,7 @@ fn message(refusal: wire::Refusal) -> String {
         WriteLocked { path } => format!(
             "Cannot branch while {path} is locked for writing: both sessions would write to it. Close it or commit, then branch."
         ),
+        Image(error) => super::image::image_error(&error),
         Save(error) => super::save::save_error(&error),
         UnknownJob => "The sandbox no longer has the answer to this call.".to_owned(),
         Cancelled => "Cancelled.".to_owned(),

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ..link import Message
 from ..snapshot import BRANCH, REPLACE, Woken
-from . import children, handles, pids, work, workers
+from . import children, handles, pids, resumed, work, workers
 from .steps import Step, assign_pid, results
 
 __all__ = ["note", "recover", "watch"]
@@ -60,11 +60,13 @@ def recover(woken: Woken, earlier: Notes, loop: Any, greeting: Message) -> list[
     """Returns what could not be restored."""
     threads, orphans = work.take_threads(woken), children.disown()
     workers.fail_jobs(earlier.pools)
+    left_behind = resumed.settle(woken, loop)
     if greeting["seed"] is not None:
         _reseed(greeting["seed"])
     if woken.purpose not in (REPLACE, BRANCH):
         return []
     losses = work.account(woken, threads, loop, greeting) + handles.mend(woken.losses)
+    losses += left_behind
     if woken.purpose == BRANCH:
         losses += [{"kind": "subprocess_stays", "name": name} for name in orphans]
     return losses
