@@ -1,13 +1,7 @@
 //! One way to read and change a notebook, whether it is a file or is open in JupyterLab.
 
-use std::sync::Mutex;
-use std::time::{Duration, Instant};
-
-use futures::FutureExt;
-use takeback_shared::lock;
-
 use crate::live::Room;
-use crate::{Cell, Change, Error, Info, NotebookFile, Outline, Recorder, Result};
+use crate::{Cell, Change, Error, Info, NotebookFile, Outline, Result};
 
 pub enum Document {
     File(NotebookFile),
@@ -81,34 +75,5 @@ impl Document {
             Self::File(file) => file.save().await,
             Self::Live(room) => room.save().await,
         }
-    }
-
-    /// Awaits `run`, meanwhile showing in the notebook what it gives to `recorder`.
-    pub async fn showing<T>(
-        &mut self,
-        recorder: &Mutex<Recorder>,
-        run: impl Future<Output = T>,
-    ) -> T {
-        let (first_pause, least_pause) = match self {
-            Self::File(_) => (Duration::from_millis(500), Duration::from_millis(500)),
-            Self::Live(_) => (Duration::from_millis(20), Duration::from_millis(50)),
-        };
-        let (finished, mut has_finished) = tokio::sync::oneshot::channel::<()>();
-        let show = async {
-            let mut pause = first_pause;
-            while tokio::time::timeout(pause, &mut has_finished).await.is_err() {
-                let started = Instant::now();
-                let changes = lock(recorder).progress();
-                if let Some(changes) = changes
-                    && let Err(error) = self.apply(&changes).await
-                {
-                    // The cell's last change holds everything, and its failure is reported.
-                    tracing::debug!("output not shown yet: {error}");
-                }
-                // A large notebook is saved less often, so saving never takes most of the time.
-                pause = least_pause.max(4 * started.elapsed());
-            }
-        };
-        tokio::join!(run.inspect(|_| drop(finished)), show).0
     }
 }

@@ -18,6 +18,7 @@ use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
 use takeback_shared::lock;
 
 use super::body::Limit;
+use super::keep_alive;
 use super::refusal::Refusal;
 use crate::mcp::{MAX_MESSAGE_BYTES, Server};
 use crate::policy::asking::is_stateless;
@@ -65,6 +66,8 @@ impl Endpoint {
         let opens_session = head.method == Method::POST
             && !head.headers.contains_key("mcp-session-id")
             && !version.is_some_and(is_stateless);
+        let is_stateless_call = version.is_some_and(is_stateless)
+            && head.headers.get("mcp-method").is_some_and(|method| method == "tools/call");
         if opens_session && self.manager.sessions.read().await.len() >= MAX_OPEN {
             let message = format!("This grant has {MAX_OPEN} MCP clients, which is the limit.");
             return Err(Refusal::new(StatusCode::TOO_MANY_REQUESTS, message).retry_after(60));
@@ -73,6 +76,11 @@ impl Endpoint {
             Limit { bytes: MAX_MESSAGE_BYTES as u64, hint: "Send large data to /files.", timeout };
         let blocks: Vec<Bytes> = limit.read(body)?.try_collect().await?;
         let request = Request::from_parts(head, Body::from(blocks.concat()));
+        if is_stateless_call {
+            let service = self.service.clone();
+            let answer = async move { service.handle(request).await.map(Body::new) };
+            return Ok(keep_alive::begin_early(answer).await);
+        }
         Ok(self.service.handle(request).await.map(Body::new))
     }
 }

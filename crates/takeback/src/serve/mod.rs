@@ -5,6 +5,7 @@ mod connections;
 mod endpoint;
 mod files;
 mod folders;
+mod keep_alive;
 mod metrics;
 mod options;
 mod origin;

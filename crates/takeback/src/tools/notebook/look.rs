@@ -10,6 +10,7 @@ use takeback_wire::Image;
 
 use super::answer::{Answer, OUTPUT_CHARACTERS, output_of, shorten};
 use super::open::{NotebookCall, OpenNotebook};
+use super::runner::Runner;
 use crate::tools::Reply;
 use crate::tools::core::NoArguments;
 
@@ -107,8 +108,14 @@ pub(super) async fn get_image_output(
 /// The `notebook_info`, and what the agent should know about the kernel.
 pub(super) async fn describe(open: &mut OpenNotebook) -> anyhow::Result<(Value, Vec<String>)> {
     let info = open.document.info().await?;
-    open.runner.follow(open.document.path());
-    let (kernel_name, notes) = open.runner.describe(&info.metadata).await?;
+    let (kernel_name, notes) = match open.runner.try_lock() {
+        Ok(mut runner) => {
+            runner.follow(open.document.path());
+            runner.describe(&info.metadata).await?
+        }
+        // It is running a cell, and the notebook names it too.
+        Err(_) => Runner::Session.describe(&info.metadata).await?,
+    };
     let path = open.document.path();
     let described = json!({
         "notebook_name": path.rsplit('/').next(),

@@ -108,7 +108,7 @@ where
     Output: Into<Reply> + Send + 'static,
 {
     let handle = move |call: Call, arguments| async move {
-        let call = NotebookCall::of(call).await;
+        let call = NotebookCall::of(call, effect == RunsCode).await;
         let _cancel_when_dropped = call.cancelled.clone().drop_guard();
         Ok(tokio::spawn(handler(call, arguments)).await??.into())
     };

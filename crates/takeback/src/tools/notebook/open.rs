@@ -1,9 +1,15 @@
 //! The notebook that a session has open.
 
 use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use anyhow::Context;
-use takeback_notebook::{Change, Displays, Document, Intent, KnownCells, Outline, Result};
+use anyhow::{Context, ensure};
+use futures::FutureExt;
+use takeback_notebook::{
+    Change, Displays, Document, Intent, KnownCells, Outline, Recorder, Result,
+};
+use takeback_shared::lock;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio_util::sync::CancellationToken;
 
@@ -15,21 +21,34 @@ use crate::tools::{Call, Host};
 pub(super) struct NotebookCall {
     pub call: Call,
     pub cancelled: CancellationToken,
-    notebooks: OwnedMutexGuard<Notebooks>,
+    shared: Arc<Shared>,
+    /// None while its cell runs, which may be for long after the call's first reply.
+    notebooks: Option<OwnedMutexGuard<Notebooks>>,
+    /// Held to its end by a call that may run cells.
+    _running: Option<OwnedMutexGuard<()>>,
 }
 
 pub(super) struct OpenNotebook {
     pub document: Document,
-    pub runner: Runner,
+    /// Locked by the call that runs cells.
+    pub runner: Arc<Mutex<Runner>>,
     pub displays: Displays,
     pub known: KnownCells,
 }
 
 impl NotebookCall {
     /// Waits for a cancelled call that is still tidying up.
-    pub(super) async fn of(call: Call) -> Self {
-        let notebooks = call.session.attachment::<Mutex<Notebooks>>().lock_owned().await;
-        Self { call, cancelled: CancellationToken::new(), notebooks }
+    pub(super) async fn of(call: Call, runs_cells: bool) -> Self {
+        let (shared, cancelled) = (call.session.attachment::<Shared>(), CancellationToken::new());
+        let mut running = None;
+        if runs_cells {
+            running = Some(shared.running.clone().lock_owned().await);
+            *lock(&shared.last_run) = cancelled.clone();
+        } else if lock(&shared.last_run).is_cancelled() {
+            drop(shared.running.lock().await);
+        }
+        let notebooks = Some(shared.notebooks.clone().lock_owned().await);
+        Self { call, cancelled, shared, notebooks, _running: running }
     }
 
     pub(super) fn host(&self) -> &Host {
@@ -38,11 +57,11 @@ impl NotebookCall {
 
     /// The open notebook, which at first is the one that the flags name.
     pub(super) async fn notebook(&mut self) -> anyhow::Result<&mut OpenNotebook> {
-        let open = match self.notebooks.open.take() {
+        let open = match self.notebooks().await.open.take() {
             Some(open) => open,
             None => self.load(None).await?,
         };
-        Ok(self.notebooks.open.insert(open))
+        Ok(self.notebooks().await.open.insert(open))
     }
 
     pub(super) async fn document(&mut self) -> anyhow::Result<&mut Document> {
@@ -51,8 +70,12 @@ impl NotebookCall {
 
     /// If this fails, the notebook that was open stays open.
     pub(super) async fn switch_to(&mut self, path: &str) -> anyhow::Result<&mut OpenNotebook> {
+        ensure!(
+            self.shared.running.try_lock().is_ok(),
+            "A cell of the open notebook is running, so it stays open. Call wait_for_cell, or interrupt_cell."
+        );
         let mut next = self.load(Some(path)).await?;
-        let Notebooks { open, closed } = &mut *self.notebooks;
+        let Notebooks { open, closed } = self.notebooks().await;
         closed.extend(open.take().map(|last| (last.document.path().to_owned(), last.known)));
         if let Some(known) = closed.remove(next.document.path()) {
             next.known = known;
@@ -60,10 +83,55 @@ impl NotebookCall {
         Ok(open.insert(next))
     }
 
+    /// Awaits `run`, meanwhile showing in the notebook what it gives to `recorder`. Other calls
+    /// may read and change the notebook in between.
+    pub(super) async fn showing<T>(
+        &mut self,
+        recorder: &std::sync::Mutex<Recorder>,
+        run: impl Future<Output = T>,
+    ) -> T {
+        let (first_pause, least_pause) = match self.document().await {
+            Ok(Document::Live(_)) => (Duration::from_millis(20), Duration::from_millis(50)),
+            _ => (Duration::from_millis(500), Duration::from_millis(500)),
+        };
+        self.notebooks = None;
+        let (finished, mut has_finished) = tokio::sync::oneshot::channel::<()>();
+        let show = async {
+            let mut pause = first_pause;
+            while tokio::time::timeout(pause, &mut has_finished).await.is_err() {
+                let started = Instant::now();
+                let changes = lock(recorder).progress();
+                if let Some(changes) = changes
+                    && let Err(error) = self.apply(&changes).await
+                {
+                    // The cell's last change holds everything, and its failure is reported.
+                    tracing::debug!("output not shown yet: {error}");
+                }
+                self.notebooks = None;
+                // A large notebook is saved less often, so saving never takes most of the time.
+                pause = least_pause.max(4 * started.elapsed());
+            }
+        };
+        tokio::join!(run.inspect(|_| drop(finished)), show).0
+    }
+
+    pub(super) async fn apply(&mut self, changes: &[Change]) -> anyhow::Result<()> {
+        Ok(self.document().await?.apply(changes).await?)
+    }
+
+    async fn notebooks(&mut self) -> &mut Notebooks {
+        let held = match self.notebooks.take() {
+            Some(held) => held,
+            None => self.shared.notebooks.clone().lock_owned().await,
+        };
+        &mut **self.notebooks.insert(held)
+    }
+
     async fn load(&self, path: Option<&str>) -> anyhow::Result<OpenNotebook> {
         let opened = self.cancelled.run_until_cancelled(location::open(&self.call, path)).await;
         let (mut document, runner) = opened.context("Cancelled.")??;
         let known = KnownCells::new(&document.outline().await?);
+        let runner = Arc::new(Mutex::new(runner));
         Ok(OpenNotebook { document, runner, displays: Displays::default(), known })
     }
 }
@@ -80,6 +148,15 @@ impl OpenNotebook {
         self.known.record(&change, index as usize);
         Ok(())
     }
+}
+
+/// What a session's notebook calls share.
+#[derive(Default)]
+struct Shared {
+    notebooks: Arc<Mutex<Notebooks>>,
+    running: Arc<Mutex<()>>,
+    /// The `cancelled` of the latest call to hold `running`.
+    last_run: std::sync::Mutex<CancellationToken>,
 }
 
 #[derive(Default)]

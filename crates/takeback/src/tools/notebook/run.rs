@@ -6,11 +6,12 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use takeback_notebook::{Cell, CellType, Change, Error, Event, Intent, Outline, Recorder};
+use tokio::sync::OwnedMutexGuard;
 
 use super::answer::{Answer, OUTPUT_CHARACTERS, output_of, shorten};
 use super::edit::{place, slide_type};
 use super::open::{NotebookCall, OpenNotebook};
-use super::runner::Context;
+use super::runner::{Context, Runner};
 use crate::code::check_size;
 use crate::jupyter::checkpoints::{self, CellKeys};
 use crate::tools::Seconds;
@@ -67,49 +68,49 @@ pub(super) struct RunAll {
 }
 
 pub(super) async fn insert_and_execute_cell(
-    mut call: NotebookCall,
+    call: NotebookCall,
     arguments: Insert,
 ) -> anyhow::Result<Answer> {
     let Insert { cell_type, position, content, slideshow_type, timeout, on_error } = arguments;
     check_size(&content)?;
     let mut cell = Cell::new(cell_type, &content);
     cell.set_slide_type(slide_type(slideshow_type.as_deref())?);
-    let mut work = Work::new(&mut call, timeout, on_error).await?;
-    let index = place(position, work.open.document.cell_count().await?)?;
+    let mut work = Work::new(call, timeout, on_error).await?;
+    let index = place(position, work.open().await?.document.cell_count().await?)?;
     let outline = cell.outline();
     work.prepare_for(&outline).await?;
     let change = Change::Insert { index, cell };
-    work.open.document.apply(std::slice::from_ref(&change)).await?;
+    work.open().await?.document.apply(std::slice::from_ref(&change)).await?;
     let above = work.cells_above(&outline).await?;
-    work.open.known.record(&change, above.len());
+    work.open().await?.known.record(&change, above.len());
     Ok(work.run_one(&above, &outline).await.with(json!({"position": above.len()})))
 }
 
 pub(super) async fn run_cell(
-    mut call: NotebookCall,
+    call: NotebookCall,
     Run { index, timeout, on_error }: Run,
 ) -> anyhow::Result<Answer> {
-    let mut work = Work::new(&mut call, timeout, on_error).await?;
-    let cell = work.open.cell(index, Intent::KeepSource).await?;
+    let mut work = Work::new(call, timeout, on_error).await?;
+    let cell = work.open().await?.cell(index, Intent::KeepSource).await?;
     work.prepare_for(&cell).await?;
     let above = work.cells_above(&cell).await?;
     Ok(work.run_one(&above, &cell).await.with(json!({"index": index})))
 }
 
 pub(super) async fn edit_cell_content(
-    mut call: NotebookCall,
+    call: NotebookCall,
     arguments: Edit,
 ) -> anyhow::Result<Answer> {
     let Edit { index, content, execute, timeout, on_error } = arguments;
     check_size(&content)?;
-    let mut work = Work::new(&mut call, timeout, on_error).await?;
-    let mut cell = work.open.cell(index, Intent::DiscardSource).await?;
+    let mut work = Work::new(call, timeout, on_error).await?;
+    let mut cell = work.open().await?.cell(index, Intent::DiscardSource).await?;
     if execute {
         work.prepare_for(&cell).await?;
     }
     let expected = std::mem::replace(&mut cell.source, content.clone());
     let change = Change::Source { id: cell.id.clone(), expected, source: content };
-    work.open.change(index, change).await?;
+    work.open().await?.change(index, change).await?;
     let answer = if execute {
         let above = work.cells_above(&cell).await?;
         work.run_one(&above, &cell).await
@@ -120,16 +121,16 @@ pub(super) async fn edit_cell_content(
 }
 
 pub(super) async fn run_all_cells(
-    mut call: NotebookCall,
+    call: NotebookCall,
     RunAll { from_index, timeout, on_error }: RunAll,
 ) -> anyhow::Result<Answer> {
     let mut room = call.host().max_output;
-    let mut work = Work::new(&mut call, timeout, on_error).await?;
-    let cells = work.open.document.outline().await?;
+    let mut work = Work::new(call, timeout, on_error).await?;
+    let cells = work.open().await?.document.outline().await?;
     let wanted = usize::try_from(from_index).ok().filter(|&index| index < cells.len().max(1));
     let wanted = wanted.ok_or(Error::Index { index: from_index, count: cells.len() })?;
     work.prepare().await?;
-    work.open.known.forget_stale_indexes(&cells);
+    work.open().await?.known.forget_stale_indexes(&cells);
     let keys = checkpoints::keys(&cells);
     let start = work.rewind(&keys[..=wanted]).await?;
 
@@ -156,15 +157,16 @@ pub(super) async fn run_all_cells(
 }
 
 /// One call's running of cells.
-struct Work<'a> {
-    open: &'a mut OpenNotebook,
+struct Work {
+    call: NotebookCall,
+    runner: OwnedMutexGuard<Runner>,
     context: Context,
     notes: Vec<String>,
 }
 
-impl<'a> Work<'a> {
+impl Work {
     async fn new(
-        call: &'a mut NotebookCall,
+        mut call: NotebookCall,
         timeout: Seconds,
         on_error: OnError,
     ) -> anyhow::Result<Self> {
@@ -174,7 +176,12 @@ impl<'a> Work<'a> {
             timeout: timeout.0,
             on_error: on_error.into(),
         };
-        Ok(Self { open: call.notebook().await?, context, notes: Vec::new() })
+        let runner = call.notebook().await?.runner.clone().lock_owned().await;
+        Ok(Self { call, runner, context, notes: Vec::new() })
+    }
+
+    async fn open(&mut self) -> anyhow::Result<&mut OpenNotebook> {
+        self.call.notebook().await
     }
 
     /// Comes before any change, so that nothing is changed unless a kernel is ready for the cell.
@@ -182,8 +189,8 @@ impl<'a> Work<'a> {
         if cell.is_code() { self.prepare().await } else { Ok(()) }
     }
 
-    async fn cells_above(&mut self, cell: &Outline) -> Result<Vec<Outline>, Error> {
-        let mut cells = self.open.document.outline().await?;
+    async fn cells_above(&mut self, cell: &Outline) -> anyhow::Result<Vec<Outline>> {
+        let mut cells = self.call.document().await?.outline().await?;
         let index = cells.iter().position(|other| other.id == cell.id);
         cells.truncate(index.ok_or_else(|| Error::CellGone(cell.id.clone()))?);
         Ok(cells)
@@ -201,20 +208,21 @@ impl<'a> Work<'a> {
     }
 
     async fn prepare(&mut self) -> anyhow::Result<()> {
-        let metadata = self.open.document.info().await?.metadata;
-        self.open.runner.follow(self.open.document.path());
+        let document = self.call.document().await?;
+        let metadata = document.info().await?.metadata;
+        self.runner.follow(document.path());
         let language_info =
-            self.open.runner.prepare(&self.context, &metadata, &mut self.notes).await?;
+            self.runner.prepare(&self.context, &metadata, &mut self.notes).await?;
         if language_info.is_object() && language_info != metadata["language_info"] {
             let change = Change::Metadata { key: "language_info".into(), value: language_info };
-            self.open.document.apply(&[change]).await?;
+            document.apply(&[change]).await?;
         }
         Ok(())
     }
 
     /// Goes back to the state before the last of these cells, or as near as can be. Returns the index.
     async fn rewind(&mut self, keys: &[String]) -> anyhow::Result<usize> {
-        let rewound = self.open.runner.rewind(&self.context, keys).await?;
+        let rewound = self.runner.rewind(&self.context, keys).await?;
         let (wanted, start) = (keys.len() - 1, rewound.index.min(keys.len() - 1));
         if start < wanted {
             self.notes.push(format!("No snapshot matches the cells above cell {wanted} as they are now, so this started from cell {start}."));
@@ -225,21 +233,25 @@ impl<'a> Work<'a> {
 
     /// Returns a cell with the outputs, and what went wrong, if anything did.
     async fn run(&mut self, id: &str, code: &str, step: CellKeys) -> (Cell, Option<String>) {
-        let OpenNotebook { document, runner, displays, .. } = &mut *self.open;
-        let recorder = Mutex::new(Recorder::new(id, std::mem::take(displays)));
+        let mut displays =
+            self.open().await.map(|open| std::mem::take(&mut open.displays)).unwrap_or_default();
+        let recorder = Mutex::new(Recorder::new(id, std::mem::take(&mut displays)));
         let record = |event| takeback_shared::lock(&recorder).record(event);
         let mut failure = None;
         // As in Jupyter, a blank cell loses its outputs and gets no number.
         if !code.trim().is_empty() {
-            let run = runner.run(&self.context, code, step, &mut self.notes, record);
-            failure = document.showing(&recorder, run).await.unwrap_or_else(|error| {
+            let run = self.runner.run(&self.context, code, step, &mut self.notes, record);
+            failure = self.call.showing(&recorder, run).await.unwrap_or_else(|error| {
                 record(Event::failure("KernelError", &format!("{error:#}")));
                 Some(format!("{error:#}"))
             });
         }
         let (changes, ran) =
-            recorder.into_inner().unwrap_or_else(PoisonError::into_inner).finish(displays);
-        if let Err(error) = document.apply(&changes).await {
+            recorder.into_inner().unwrap_or_else(PoisonError::into_inner).finish(&mut displays);
+        if let Ok(open) = self.open().await {
+            open.displays = displays;
+        }
+        if let Err(error) = self.call.apply(&changes).await {
             let unsaved = format!("The cell ran, but its output is not in the notebook. {error}");
             failure = Some(
                 failure.map_or_else(|| unsaved.clone(), |failure| format!("{failure}\n{unsaved}")),
