@@ -15,11 +15,12 @@ use takeback_sandbox::Report;
 use takeback_session::wording::running;
 use takeback_session::{Registry, Session};
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use crate::app::App;
 use crate::magic::Magic;
 use crate::policy::{Judged, PendingCall};
-use crate::tools::long_cell::{self, Cells, LongCell, Origin};
+use crate::tools::long_cell::{self, Cells, LongCell, Origin, TaskCall};
 use crate::tools::{
     Admit, AdmitAs, Call, Reply, SessionUse, Tool, Toolbox, UnknownTool, Wait, Work, cell_reply,
 };
@@ -46,6 +47,8 @@ pub(crate) struct Client {
     pub ask: Option<Ask>,
     /// How long its calls stay open, if neither they nor `--wait` say.
     pub wait: Option<Duration>,
+    /// Set if it takes tasks, which then stand in for `wait` above. Fired to ask for one.
+    pub task: Option<CancellationToken>,
 }
 
 /// Gives `None` if no answer came.
@@ -95,6 +98,8 @@ impl Dispatcher {
         };
         let (observer, began) = (self.observer.as_ref(), Instant::now());
         let mut timer = Timer { observer, tool: name, began, outcome: Outcome::NotRun };
+        let has_wait = arguments.contains_key("wait") || self.app.options.wait.is_some();
+        let task = client.task.clone().filter(|_| !has_wait);
         let prepared = self.prepare(tool, arguments, &client, began).await;
         let fault = match &prepared {
             Ok(_) if self.app.guard.is_none() => None,
@@ -107,7 +112,7 @@ impl Dispatcher {
 
         timer.outcome = Outcome::Cancelled;
         let ran = match prepared {
-            Ok((call, work)) => run(tool, &call, work, given, &mut ticket).await,
+            Ok((call, work)) => run(tool, &call, work, given, task, &mut ticket).await,
             Err(error) => Err(error),
         };
         let answer = match ran {
@@ -140,7 +145,8 @@ impl Dispatcher {
         E: From<Denial> + From<takeback_session::Error>,
         Transfer: Future<Output = Result<T, E>>,
     {
-        let client = Client { report: Arc::new(|_| ()), answer: None, ask: None, wait: None };
+        let client =
+            Client { report: Arc::new(|_| ()), answer: None, ask: None, wait: None, task: None };
         let session = self.sessions.find(handle, client.report.clone()).await;
         let fault = session.as_ref().err().map(ToString::to_string);
         let arguments = in_session(json!({"relpath": relpath}), handle);
@@ -182,7 +188,10 @@ impl Dispatcher {
             wait = given.or(self.app.options.wait).map(|wait| wait.0).or(client.wait);
         }
         let mut session = self.sessions.find(&handle, client.report.clone()).await?;
-        if tool.running_reply.is_some() && Toolbox::magic(tool.name(), &arguments).is_none() {
+        if tool.running_reply.is_some()
+            && (tool.runs_a_cell)(&arguments)
+            && Toolbox::magic(tool.name(), &arguments).is_none()
+        {
             session = session.with_execution();
         }
         let call = Call {
@@ -259,13 +268,19 @@ async fn run(
     call: &Call,
     work: Work,
     arguments: Arguments,
+    task: Option<CancellationToken>,
     ticket: &mut Ticket,
 ) -> anyhow::Result<Reply> {
     let (session, cell) = (&call.session, call.session.execution().zip(tool.running_reply));
-    let deadline = call.wait.filter(|_| cell.is_some()).map(|wait| call.arrived + wait);
-    let _turn = match tool.session {
+    let task = task.filter(|_| cell.is_some()).map(|ask| TaskCall::new(ask, call.arrived));
+    let wait = call.wait.filter(|_| cell.is_some() && task.is_none());
+    let deadline = wait.map(|wait| call.arrived + wait);
+    let mut turn = match tool.session {
         SessionUse::InTurn => {
-            let turn = long_cell::turn(session, cell.is_some(), deadline).await;
+            let turn = match &task {
+                Some(task) => task.turn(session).await,
+                None => long_cell::turn(session, cell.is_some(), deadline).await,
+            };
             Some(turn.ok_or_else(|| running::no_turn(session.runs_on()))?)
         }
         _ => None,
@@ -277,7 +292,10 @@ async fn run(
             let origin = Origin { tool: tool.name().to_owned(), arguments };
             let cell = LongCell::new(execution, origin, running_reply);
             let work = work.map(move |done| done.unwrap_or_else(|e| error_reply(format!("{e:#}"))));
-            cells.run(session, cell, work.boxed(), deadline, ticket).await?
+            match task {
+                Some(task) => cells.run_as_task(cell, work.boxed(), task, &mut turn).await?,
+                None => cells.run(session, cell, work.boxed(), deadline, ticket).await?,
+            }
         }
         None => match work.await {
             Err(error) if error.is::<Refused>() => return Err(error),

@@ -1,7 +1,5 @@
 //! Runs and checks cells, and gives them back as one program.
 
-use std::time::Duration;
-
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
@@ -27,7 +25,7 @@ impl Model {
         let arguments = json!({"code": code, "allow_all": self.allow_all_imports});
         let (mut outcome, _) = self.run(Place::Transaction, "cells.execute", arguments).await?;
         outcome.text = match &outcome.failure {
-            Some(failure) => word_failure(failure, &outcome, self.timeout),
+            Some(failure) => word_failure(failure, &outcome),
             None => word_success(&outcome.text, outcome.value.as_str().unwrap_or_default()),
         };
         Ok(outcome)
@@ -58,13 +56,13 @@ fn word_success(output: &str, ending: &str) -> String {
     }
 }
 
-fn word_failure(failure: &Failure, outcome: &Outcome, timeout: Duration) -> String {
+fn word_failure(failure: &Failure, outcome: &Outcome) -> String {
     let error = &failure.error;
     let first = match (failure.cause, error.name.as_str(), error.message.as_str()) {
-        (Cause::Timeout | Cause::Hang, ..) => {
+        _ if failure.timeout.is_some() => {
             format!(
                 "Error: ExecutionTimeout: Code exceeded the {}s execution time limit.",
-                timeout.as_secs_f64()
+                failure.timeout.unwrap_or_default().as_secs_f64()
             )
         }
         (Cause::Exception, "AssertionError", "") => "Constraint failed".to_owned(),

@@ -30,6 +30,9 @@ pub struct Execution {
     pub(crate) interrupted: CancellationToken,
     pub(crate) progress: watch::Sender<String>,
     runs_on: AtomicBool,
+    pub(crate) is_task: AtomicBool,
+    /// Each new timeout, for work that runs outside the sandbox.
+    pub(crate) timeouts: watch::Sender<Duration>,
     pub(crate) has_lost_its_cell: AtomicBool,
 }
 
@@ -60,6 +63,12 @@ impl Execution {
         self.branch.queue.run_on()
     }
 
+    /// As [`Self::run_on`], for a call that is still under way and can be cancelled.
+    pub fn run_on_as_task(&self) -> RunningOn {
+        self.is_task.store(true, Ordering::Relaxed);
+        self.run_on()
+    }
+
     /// Takes the output so far. A failure is for the call's own work to meet and report.
     pub async fn read(&self) -> Part {
         let Some(job) = self.job() else { return Part::default() };
@@ -87,6 +96,7 @@ impl Execution {
         let mut controls = self.controls.lock().await;
         let Some(job) = self.job() else {
             controls.timeout = Some(timeout);
+            self.timeouts.send_replace(timeout);
             return Ok(());
         };
         self.exchange().await?.tell(&Request::SetDeadline { job, timeout: Some(timeout) }).await
@@ -131,6 +141,8 @@ impl Execution {
             interrupted,
             progress,
             runs_on,
+            is_task: AtomicBool::new(false),
+            timeouts: watch::Sender::default(),
             has_lost_its_cell,
         })
     }

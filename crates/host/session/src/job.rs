@@ -159,7 +159,7 @@ impl Drop for Running {
     fn drop(&mut self) {
         if self.is_answered {
             self.exchange.close_after_reply();
-        } else if self.running_on().is_none() {
+        } else if self.running_on().is_none_or(|it| it.is_task.load(Ordering::Relaxed)) {
             self.branch.has_cancelled.store(true, Ordering::Relaxed);
             self.exchange.close_with(Request::Cancel { job: self.job });
         }

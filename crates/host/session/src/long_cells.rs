@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use takeback_sandbox::Report;
 use takeback_wire::{JobId, LastCell, Request};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::error::{Error, Result};
@@ -31,6 +33,11 @@ impl Session {
     /// Fires when its execution is interrupted, for work that runs outside the sandbox.
     pub fn interrupted(&self) -> CancellationToken {
         self.execution.as_ref().map(|each| each.interrupted.child_token()).unwrap_or_default()
+    }
+
+    /// Changes with each new timeout that its execution is given, for such work too.
+    pub fn new_timeouts(&self) -> watch::Receiver<Duration> {
+        self.execution.as_ref().map(|each| each.timeouts.clone()).unwrap_or_default().subscribe()
     }
 
     /// Whether a cell runs on after the reply to its call.

@@ -4,6 +4,7 @@ mod elicitation;
 mod progress;
 mod server;
 mod stdio;
+mod tasks;
 
 pub(crate) use self::server::{MAX_MESSAGE_BYTES, Server};
 pub(crate) use self::stdio::serve_stdio;

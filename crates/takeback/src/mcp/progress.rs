@@ -27,6 +27,10 @@ impl Progress {
         Arc::new(move |line| drop(latest.send_replace(line.to_owned())))
     }
 
+    pub(super) fn lines(&self) -> watch::Receiver<String> {
+        self.latest.subscribe()
+    }
+
     /// The amount of progress is the seconds gone by, and the message the latest line reported.
     pub(super) async fn send_each_second(&self) -> Infallible {
         if let Some(token) = &self.token {

@@ -4,17 +4,20 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use rmcp::model::{
-    CallToolRequestParams, CallToolResponse, Implementation, InputRequiredResult,
-    ListResourcesResult, ListToolsResult, PaginatedRequestParams, ReadResourceRequestParams,
-    ReadResourceResponse, ReadResourceResult, Resource, ResourceContents, ServerCapabilities,
-    ServerConfig,
+    CallToolRequestParams, CallToolResponse, CancelTaskParams, GetTaskParams, GetTaskResult,
+    Implementation, InputRequiredResult, ListResourcesResult, ListToolsResult,
+    PaginatedRequestParams, ReadResourceRequestParams, ReadResourceResponse, ReadResourceResult,
+    Resource, ResourceContents, ServerCapabilities, ServerConfig, UpdateTaskParams,
 };
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 use serde_json::json;
+use takeback_sandbox::Report;
+use tokio_util::sync::CancellationToken;
 
 use super::elicitation;
 use super::progress::Progress;
+use super::tasks::{self, Tasks};
 use crate::dispatcher::{Ask, Client, Dispatcher, NotRun, Refused};
 use crate::policy::asking::{self, Channel};
 use crate::tools::Reply;
@@ -27,11 +30,12 @@ const INSTRUCTIONS: &str = "Stateful IPython in a sandbox, with files in /app. T
     freely: undo takes a cell back, and fork_session runs alternatives side by side.";
 
 #[derive(Clone)]
-pub(crate) struct Server(pub Arc<Dispatcher>);
+pub(crate) struct Server(pub Arc<Dispatcher>, Arc<Tasks>);
 
 impl ServerHandler for Server {
     fn get_info(&self) -> ServerConfig {
-        ServerConfig::new(ServerCapabilities::builder().enable_tools().enable_resources().build())
+        let offered = ServerCapabilities::builder().enable_tools().enable_resources();
+        ServerConfig::new(offered.enable_tasks().build())
             .with_server_info(Implementation::new("takeback", env!("CARGO_PKG_VERSION")))
             .with_instructions(INSTRUCTIONS)
     }
@@ -76,24 +80,69 @@ impl ServerHandler for Server {
         request: CallToolRequestParams,
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
-        let (progress, context) = (Progress::new(&context), Arc::new(context));
+        let (progress, cancelled) = (Progress::new(&context), context.ct.clone());
+        let is_slow = CancellationToken::new();
+        let task = tasks::are_declared(&context).then(|| is_slow.clone());
+        let call = self.clone().answer(request, context.into(), progress.reporter(), task).boxed();
+        tokio::select! {
+            biased;
+            // Dropping the call is what stops the cell.
+            () = cancelled.cancelled() => Ok(Reply::error("Cancelled.").0.into()),
+            answer = self.1.answer(call, is_slow, progress.lines()) => answer,
+            never = progress.send_each_second() => match never {},
+        }
+    }
+
+    async fn get_task(
+        &self,
+        request: GetTaskParams,
+        _: RequestContext<RoleServer>,
+    ) -> Result<GetTaskResult, ErrorData> {
+        self.1.get(&request.task_id).map(GetTaskResult::new)
+    }
+
+    /// No task asks for input, and answers to what was not asked are ignored.
+    async fn update_task(
+        &self,
+        request: UpdateTaskParams,
+        _: RequestContext<RoleServer>,
+    ) -> Result<(), ErrorData> {
+        self.1.get(&request.task_id).map(drop)
+    }
+
+    async fn cancel_task(
+        &self,
+        request: CancelTaskParams,
+        _: RequestContext<RoleServer>,
+    ) -> Result<(), ErrorData> {
+        self.1.cancel(&request.task_id)
+    }
+}
+
+impl Server {
+    pub(crate) fn new(dispatcher: Arc<Dispatcher>) -> Self {
+        Self(dispatcher, Arc::default())
+    }
+
+    /// It owns all that it uses, since a task outlives its request.
+    async fn answer(
+        self,
+        request: CallToolRequestParams,
+        context: Arc<RequestContext<RoleServer>>,
+        report: Report,
+        task: Option<CancellationToken>,
+    ) -> tasks::Answer {
         let state = request.request_state.as_deref();
         let retry = asking::Reply::from_retry(state, &json!(request.input_responses));
         let client = Client {
-            report: progress.reporter(),
+            report,
+            task,
             answer: retry.answer().cloned(),
             ask: Some(asker(context.clone())),
             wait: None,
         };
         let arguments = request.arguments.unwrap_or_default();
-        let answer = tokio::select! {
-            biased;
-            // Dropping the call is what stops the cell.
-            () = context.ct.cancelled() => Ok(Reply::error("Cancelled.")),
-            answer = self.0.call_tool(&request.name, arguments, client) => answer,
-            never = progress.send_each_second() => match never {},
-        };
-        match answer {
+        match self.0.call_tool(&request.name, arguments, client).await {
             Ok(reply) => Ok(reply.0.into()),
             Err(NotRun::UnknownTool(unknown)) => {
                 Err(ErrorData::invalid_params(unknown.to_string(), None))

@@ -35,7 +35,7 @@ pub(crate) async fn serve_stdio(options: Options) -> anyhow::Result<()> {
     };
     let serving = async {
         loop {
-            match Server(dispatcher.clone()).serve(lines.clone()).await {
+            match Server::new(dispatcher.clone()).serve(lines.clone()).await {
                 Ok(running) => break drop(running.waiting().await),
                 // rmcp gives up on a client that opens with the wrong message. We listen again.
                 Err(error) => tracing::debug!("{error}"),

@@ -103,7 +103,7 @@ impl Site {
             sessions,
             observer: Some(Box::new(move |tool, outcome, time| metrics.call(tool, outcome, time))),
         });
-        let endpoint = Endpoint::new(Server(dispatcher.clone()));
+        let endpoint = Endpoint::new(Server::new(dispatcher.clone()));
         Ok(Grant { dispatcher, endpoint, requests: TaskTracker::new() })
     }
 }

@@ -11,17 +11,20 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use takeback_policy::{Arguments, Outcome, Ticket};
 use takeback_session::wording::running;
-use takeback_session::{DEFAULT_SESSION, Execution, Session, Turn};
+use takeback_session::{DEFAULT_SESSION, Execution, RunningOn, Session, Turn};
 use takeback_shared::lock;
 use takeback_wire::{LastCell, Part};
 use tokio::sync::watch;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use super::cell_reply;
 use super::reply::Reply;
 
 /// For this server to hear of an end that the sandbox has already told of.
 const NEWS_TIMEOUT: Duration = Duration::from_secs(5);
+/// A cell that ends within this is answered without a task.
+const QUICK: Duration = Duration::from_secs(1);
 
 /// One session's cells, as far as later calls may ask about them.
 #[derive(Default)]
@@ -45,6 +48,19 @@ pub(crate) struct LongCell {
 pub(crate) struct Origin {
     pub tool: String,
     pub arguments: Arguments,
+}
+
+/// A call whose client polls for its last reply if it is slow, and so wants no other.
+pub(crate) struct TaskCall {
+    ask_for_task: CancellationToken,
+    slow_at: Instant,
+}
+
+/// Tells other calls how a task's cell ended, whether it did or its call was dropped.
+struct TaskEnd {
+    cell: Arc<LongCell>,
+    reply: Option<Reply>,
+    running_on: Option<RunningOn>,
 }
 
 /// Words the output so far, in the shape of a tool's replies.
@@ -129,6 +145,40 @@ impl Cells {
             reply
         };
         Ok(reply)
+    }
+
+    /// Gives the work's own reply. Once it is slow it gives up the `turn`, and runs on like any
+    /// other cell, but that dropping this still cancels it.
+    pub(crate) async fn run_as_task(
+        &self,
+        cell: Arc<LongCell>,
+        work: BoxFuture<'static, Reply>,
+        task: TaskCall,
+        turn: &mut Option<Turn>,
+    ) -> anyhow::Result<Reply> {
+        // It comes first, so that the work is cancelled before the next cell has its turn.
+        let mut end = TaskEnd { cell: cell.clone(), reply: None, running_on: None };
+        let mut work = work;
+        let detaching = async {
+            tokio::time::sleep_until(task.slow_at).await;
+            cell.execution.detach(json!(cell.origin)).await?;
+            end.running_on = Some(cell.execution.run_on_as_task());
+            *lock(&self.last) = Some(cell.clone());
+            *turn = None;
+            task.ask_for_task.cancel();
+            std::future::pending::<anyhow::Result<Reply>>().await
+        };
+        let reply = tokio::select! {
+            biased;
+            reply = &mut work => reply,
+            refused = detaching => return refused,
+        };
+        end.reply = Some(reply.clone());
+        if cell.execution.job().is_some() {
+            *lock(&self.last) = Some(cell.clone());
+            cell.execution.collect().await;
+        }
+        Ok(self.with_unread(reply).await)
     }
 
     /// The one that runs on after its reply, if any does.
@@ -288,6 +338,33 @@ impl LongCell {
         let handle = Some(session.handle()).filter(|handle| handle != DEFAULT_SESSION);
         let note = running::still_running(&part.status, handle.as_deref());
         cell_reply::with_notes((self.running_reply)(part), &[note])
+    }
+}
+
+impl TaskCall {
+    pub(crate) fn new(ask_for_task: CancellationToken, arrived: Instant) -> Self {
+        Self { ask_for_task, slow_at: arrived + QUICK }
+    }
+
+    /// However long that takes.
+    pub(crate) async fn turn(&self, session: &Session) -> Option<Turn> {
+        let mut coming = std::pin::pin!(turn(session, true, None));
+        if let Some(turn) = until(Some(self.slow_at), &mut coming).await {
+            return turn;
+        }
+        self.ask_for_task.cancel();
+        coming.await
+    }
+}
+
+impl Drop for TaskEnd {
+    fn drop(&mut self) {
+        let cancelled = || cell_reply::failed("Cancelled: its task was cancelled.".to_owned());
+        let reply = self.reply.take().unwrap_or_else(cancelled);
+        self.cell.reply.send_modify(|last| {
+            *last = Some(reply);
+            self.running_on = None;
+        });
     }
 }
 

@@ -25,6 +25,8 @@ pub(crate) struct Tool {
     pub session: SessionUse,
     /// Set if its work runs on when `wait` has passed.
     pub running_reply: Option<RunningReply>,
+    /// False for a call that has no need to wait for a cell that runs on.
+    pub runs_a_cell: fn(&JsonObject) -> bool,
     handler: Box<Handler>,
     check: Option<Box<Check>>,
     pub error_reply: fn(String) -> Reply,
@@ -124,6 +126,7 @@ impl Tool {
             definition,
             session: SessionUse::InTurn,
             running_reply: None,
+            runs_a_cell: |_| true,
             handler,
             check: None,
             error_reply: Reply::error,

@@ -122,6 +122,7 @@ impl RemoteKernel {
         code: &str,
         metadata: Value,
         limit: Duration,
+        mut new_limits: tokio::sync::watch::Receiver<Duration>,
         cancelled: impl Future<Output = ()>,
         mut emit: impl FnMut(Event),
     ) -> Result<Ran> {
@@ -142,6 +143,9 @@ impl RemoteKernel {
             tokio::select! {
                 biased;
                 () = &mut cancelled, if !interrupted => deadline = Instant::now(),
+                Ok(()) = new_limits.changed(), if !interrupted => {
+                    deadline = Instant::now() + *new_limits.borrow();
+                }
                 () = sleep_until(deadline) => {
                     if interrupted {
                         break Ending::WouldNotStop;

@@ -1,6 +1,7 @@
 //! How a cell or a call failed.
 
 use std::fmt;
+use std::time::Duration;
 
 use takeback_wire::{self as wire, Death, Frame, Limit, Raised, size};
 
@@ -13,6 +14,8 @@ pub struct Failure {
     pub summary: Option<String>,
     /// The exception, or a crash described as one.
     pub error: Raised,
+    /// The timeout that was reached, which may not be the one that the cell began with.
+    pub timeout: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +41,11 @@ impl Failure {
 
     pub(crate) fn of(subject: &str, failure: wire::Failure, cell: Option<u32>) -> Self {
         let named = |name: &str| Raised { name: name.to_owned(), ..Raised::default() };
+        let timeout = match &failure {
+            wire::Failure::TimedOut { after, .. } => Some(*after),
+            wire::Failure::Died { death: Death::Hung { timeout }, .. } => *timeout,
+            _ => None,
+        };
         let (cause, summary, error) = match failure {
             wire::Failure::Raised(error) if error.traceback.is_empty() => {
                 let Raised { name, message, .. } = &error;
@@ -45,7 +53,7 @@ impl Failure {
                 (Cause::Exception, summary, error)
             }
             wire::Failure::Raised(error) => {
-                return Self { cause: Cause::Exception, summary: None, error };
+                return Self { cause: Cause::Exception, summary: None, error, timeout };
             }
             wire::Failure::Exited(error) => {
                 (Cause::Exit, format!("Exited: {subject} raised SystemExit."), error)
@@ -84,7 +92,7 @@ impl Failure {
                 (cause, summary, Raised { name, message, line, excerpt, traceback })
             }
         };
-        Self { cause, summary: Some(summary), error }
+        Self { cause, summary: Some(summary), error, timeout }
     }
 }
 

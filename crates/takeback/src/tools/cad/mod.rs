@@ -55,8 +55,9 @@ pub(crate) fn add_to(toolbox: &mut Toolbox, options: &CadOptions) -> anyhow::Res
             "Run build123d code (mm). Variables persist. show(shape, name) registers a part. A cell \
              that fails, hangs or crashes is taken back whole. New here? Call workflow_hints.",
             execute::execute,
-        ),
-        cad.tool("execute_file", RunsCode, "Run a Python file as execute would.", execute::execute_file),
+        )
+        .with_wait(),
+        cad.tool("execute_file", RunsCode, "Run a Python file as execute would.", execute::execute_file).with_wait(),
         cad.tool("validate_code", Reads, "Check code for execute without running it.", execute::validate_code),
         cad.tool("script", Changes, "The cells that led to this state, as one program that rebuilds it.", files::script),
         cad.tool("measure", Reads, "Measure a shape exactly. Prefer this to judging from a picture.", measure::measure),

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 use takeback_notebook::Cell;
+use takeback_wire::Part;
 
 use crate::tools::Reply;
 
@@ -16,6 +17,17 @@ impl Answer {
 
     pub(super) fn error(message: &str) -> Self {
         Self(json!({"status": "error", "message": message}))
+    }
+
+    /// With the output since the last reply. The notebook has all of it.
+    pub(super) fn running(Part { text, images, .. }: &Part) -> Self {
+        let shortened = shorten(text, OUTPUT_CHARACTERS, true);
+        Self(json!({
+            "status": "running",
+            "output_text": shortened.as_ref().unwrap_or(text),
+            "is_truncated": shortened.is_some(),
+            "has_images": !images.is_empty(),
+        }))
     }
 
     pub(super) fn with(mut self, fields: Value) -> Self {

@@ -108,10 +108,15 @@ where
     Output: Into<Reply> + Send + 'static,
 {
     let handle = move |call: Call, arguments| async move {
-        let call = NotebookCall::of(call, effect == RunsCode).await;
+        let call = NotebookCall::of(call).await;
         let _cancel_when_dropped = call.cancelled.clone().drop_guard();
         Ok(tokio::spawn(handler(call, arguments)).await??.into())
     };
-    Tool::new(name, effect, description, handle)
-        .with_error_reply(|message| Answer::error(&message).into())
+    let mut tool = Tool::new(name, effect, description, handle)
+        .with_error_reply(|message| Answer::error(&message).into());
+    if effect == RunsCode {
+        tool = tool.with_running_reply(|part| Answer::running(&part).into());
+        tool.runs_a_cell = run::runs_a_cell;
+    }
+    tool
 }

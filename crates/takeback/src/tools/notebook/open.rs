@@ -30,7 +30,7 @@ pub(super) struct NotebookCall {
 
 pub(super) struct OpenNotebook {
     pub document: Document,
-    /// Locked by the call that runs cells.
+    /// Locked while a cell runs.
     pub runner: Arc<Mutex<Runner>>,
     pub displays: Displays,
     pub known: KnownCells,
@@ -38,10 +38,10 @@ pub(super) struct OpenNotebook {
 
 impl NotebookCall {
     /// Waits for a cancelled call that is still tidying up.
-    pub(super) async fn of(call: Call, runs_cells: bool) -> Self {
+    pub(super) async fn of(call: Call) -> Self {
         let (shared, cancelled) = (call.session.attachment::<Shared>(), CancellationToken::new());
         let mut running = None;
-        if runs_cells {
+        if call.session.execution().is_some() {
             running = Some(shared.running.clone().lock_owned().await);
             *lock(&shared.last_run) = cancelled.clone();
         } else if lock(&shared.last_run).is_cancelled() {

@@ -1,12 +1,11 @@
 //! The tools that run cells.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use takeback_notebook::{Cell, CellType, Change, Error, Event, Intent, Outline, Recorder};
-use tokio::sync::OwnedMutexGuard;
 
 use super::answer::{Answer, OUTPUT_CHARACTERS, output_of, shorten};
 use super::edit::{place, slide_type};
@@ -65,6 +64,12 @@ pub(super) struct RunAll {
     timeout: Seconds,
     #[serde(default)]
     on_error: OnError,
+}
+
+/// Writing text, or code that is not to run yet, need not wait for a cell that runs on.
+pub(super) fn runs_a_cell(arguments: &serde_json::Map<String, Value>) -> bool {
+    arguments.get("cell_type").is_none_or(|kind| kind == "code")
+        && arguments.get("execute").is_none_or(|execute| execute != false)
 }
 
 pub(super) async fn insert_and_execute_cell(
@@ -159,7 +164,7 @@ pub(super) async fn run_all_cells(
 /// One call's running of cells.
 struct Work {
     call: NotebookCall,
-    runner: OwnedMutexGuard<Runner>,
+    runner: Arc<tokio::sync::Mutex<Runner>>,
     context: Context,
     notes: Vec<String>,
 }
@@ -173,10 +178,12 @@ impl Work {
         let context = Context {
             call: call.call.clone(),
             cancelled: call.cancelled.clone(),
+            interrupted: call.call.session.interrupted(),
             timeout: timeout.0,
+            new_timeouts: call.call.session.new_timeouts(),
             on_error: on_error.into(),
         };
-        let runner = call.notebook().await?.runner.clone().lock_owned().await;
+        let runner = call.notebook().await?.runner.clone();
         Ok(Self { call, runner, context, notes: Vec::new() })
     }
 
@@ -210,9 +217,9 @@ impl Work {
     async fn prepare(&mut self) -> anyhow::Result<()> {
         let document = self.call.document().await?;
         let metadata = document.info().await?.metadata;
-        self.runner.follow(document.path());
-        let language_info =
-            self.runner.prepare(&self.context, &metadata, &mut self.notes).await?;
+        let mut runner = self.runner.lock().await;
+        runner.follow(document.path());
+        let language_info = runner.prepare(&self.context, &metadata, &mut self.notes).await?;
         if language_info.is_object() && language_info != metadata["language_info"] {
             let change = Change::Metadata { key: "language_info".into(), value: language_info };
             document.apply(&[change]).await?;
@@ -222,7 +229,7 @@ impl Work {
 
     /// Goes back to the state before the last of these cells, or as near as can be. Returns the index.
     async fn rewind(&mut self, keys: &[String]) -> anyhow::Result<usize> {
-        let rewound = self.runner.rewind(&self.context, keys).await?;
+        let rewound = self.runner.lock().await.rewind(&self.context, keys).await?;
         let (wanted, start) = (keys.len() - 1, rewound.index.min(keys.len() - 1));
         if start < wanted {
             self.notes.push(format!("No snapshot matches the cells above cell {wanted} as they are now, so this started from cell {start}."));
@@ -240,7 +247,8 @@ impl Work {
         let mut failure = None;
         // As in Jupyter, a blank cell loses its outputs and gets no number.
         if !code.trim().is_empty() {
-            let run = self.runner.run(&self.context, code, step, &mut self.notes, record);
+            let mut runner = self.runner.lock().await;
+            let run = runner.run(&self.context, code, step, &mut self.notes, record);
             failure = self.call.showing(&recorder, run).await.unwrap_or_else(|error| {
                 record(Event::failure("KernelError", &format!("{error:#}")));
                 Some(format!("{error:#}"))

@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Context as _, ensure};
+use futures::FutureExt;
 use serde_json::{Value, json};
 use takeback_notebook::Event;
 use takeback_notebook::live::{Ending, KernelInfo, RemoteKernel};
 use takeback_policy::Outcome;
 use takeback_wire::{Cell, OnError};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::sandbox_tools::{Python, note_cell};
@@ -33,7 +35,10 @@ pub(super) struct Remote {
 pub(super) struct Context {
     pub call: Call,
     pub cancelled: CancellationToken,
+    /// By `interrupt_cell`. A session's cell hears of this and of `new_timeouts` by itself.
+    pub interrupted: CancellationToken,
     pub timeout: Duration,
+    pub new_timeouts: watch::Receiver<Duration>,
     pub on_error: OnError,
 }
 
@@ -196,14 +201,21 @@ impl Remote {
             }
             record(event);
         };
-        let cancelled = context.cancelled.cancelled();
-        let ran = self.kernel.execute(code, metadata, context.timeout, cancelled, watch).await?;
+        let (timeout, new_timeouts) = (context.timeout, context.new_timeouts.clone());
+        let stopped = context.unless_cancelled(std::future::pending::<()>()).map(drop);
+        let ran =
+            self.kernel.execute(code, metadata, timeout, new_timeouts, stopped, watch).await?;
         if ran.reconnected {
             notes.push("The connection dropped and was restored while the cell ran, so some output may be missing.".into());
         }
-        let why = match context.cancelled.is_cancelled() {
-            true => "Cancelled".to_owned(),
-            false => format!("Timed out after {} s", context.timeout.as_secs_f64()),
+        let why = if context.cancelled.is_cancelled() {
+            "Cancelled".to_owned()
+        } else if context.interrupted.is_cancelled() {
+            "interrupt_cell was called".to_owned()
+        } else if context.new_timeouts.has_changed().unwrap_or(false) {
+            "The new timeout passed".to_owned()
+        } else {
+            format!("Timed out after {} s", timeout.as_secs_f64())
         };
         let (name, message) = match ran.ending {
             Ending::Succeeded => return Ok(None),
@@ -220,7 +232,9 @@ impl Remote {
 
 impl Context {
     async fn unless_cancelled<T>(&self, work: impl Future<Output = T>) -> anyhow::Result<T> {
-        self.cancelled.run_until_cancelled(work).await.context("Cancelled before the cell ran.")
+        let work = self.cancelled.run_until_cancelled(self.interrupted.run_until_cancelled(work));
+        let done = work.await.context("Cancelled before the cell ran.")?;
+        done.context("Not run: interrupt_cell stopped the cell before it began.")
     }
 }
 
