@@ -2,8 +2,8 @@
 
 import re
 import sys
+from contextlib import suppress
 
-import psutil
 import pytest
 from conftest import BINARY, eventually
 
@@ -23,7 +23,7 @@ def hold():
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
     workspace = tmp_path_factory.mktemp("inside")
-    flags = ["--python", sys.executable, "--workspace", workspace, "--memory", "1g"]
+    flags = ["--python", sys.executable, "--workspace", workspace, "--memory", "400m"]
     with connect(stdio([BINARY, "mcp", *flags])) as agent:
         agent.workspace = workspace
         yield agent
@@ -116,7 +116,7 @@ def test_an_expression_changes_nothing(agent):
     [
         ("ctypes.string_at(0)", "SIGSEGV"),
         ("os._exit(3)", "status 3"),
-        ("[b'x' * 50_000_000 for _ in range(60)]", "Out of memory"),
+        ("[b'x' * 50_000_000 for _ in range(20)]", "Out of memory"),
     ],
 )
 def test_an_expression_that_brings_python_down_costs_only_its_copy(agent, expression, word):
@@ -156,14 +156,11 @@ def test_a_wait_goes_on_after_a_look(agent, wait):
 def test_native_code_gets_a_clear_answer_and_its_sleep_goes_on(agent):
     begin(agent, "began(); ctypes.CDLL(None).sleep(600); open('woke', 'w').close()")
 
-    def is_asleep(kernel):
-        return kernel.name() == "takeback-kernel" and kernel.status() == psutil.STATUS_SLEEPING
+    def is_asleep(process):
+        with suppress(OSError), open(f"/proc/{process.pid}/wchan") as call:
+            return process.name() == "takeback-kernel" and "nanosleep" in call.read()
 
-    def waits_in(process):
-        with open(f"/proc/{process.pid}/wchan") as name:
-            return name.read()
-
-    eventually(lambda: agent.find(lambda each: is_asleep(each) and "sleep" in waits_in(each)))
+    eventually(lambda: agent.find(is_asleep))
     assert "The cell is in native code" in look(agent, "1")[0]
     assert not (agent.workspace / "woke").exists()
 

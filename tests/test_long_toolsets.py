@@ -18,7 +18,7 @@ def test_a_notebook_is_usable_while_its_cell_runs_on(agent, workspace):
     path = workspace / "notebook.ipynb"
     first = add(agent, f"n = 1; print('so ' + 'far')\n{HOLD}\nprint('the end')", wait=0)
     assert first["status"] == "running"
-    eventually(lambda: "so far" in path.read_text())
+    eventually(lambda: "so far\\n" in path.read_text())
     later = agent.ok("wait_for_cell", wait=0, evaluate="n + 1")
     assert later.json["status"] == "running" and "\n2\n" in later.notes
     assert first["output_text"] + later.json["output_text"] == "so far"
@@ -50,10 +50,12 @@ def test_an_interrupt_ends_a_run_of_all_cells(agent, workspace):
     assert add(agent, "n")["output_text"] == "1"
 
 
-def test_a_long_progress_bar_does_not_cost_a_cell_its_results(agent, workspace):
-    add(agent, "for n in range(2200): os.write(1, b'\\r' + b'#' * 8000)\nprint('\\nthe result')")
-    outputs = saved(workspace / "notebook.ipynb").cells[-1].outputs
-    assert outputs[-1].text == "#" * 8000 + "\nthe result\n"
+def test_text_that_is_overwritten_does_not_count_against_a_cell(agent, workspace):
+    redraw = "os.write(1, b'#' * 15_000); clear_output(wait=True)"
+    add(agent, "from IPython.display import clear_output")
+    add(agent, f"for _ in range(1200): {redraw}\nprint('the result')")
+    (output,) = saved(workspace / "notebook.ipynb").cells[-1].outputs
+    assert output.text == "the result\n"
 
 
 @pytest.mark.parametrize("tool", ["execute", "execute_file"])
@@ -67,12 +69,14 @@ def test_a_cad_cell_runs_on_and_the_model_before_it_can_be_measured(cad, tool):
     try:
         assert "wait_for_cell" in cad.ok(tool, wait=0, **arguments).notes
         eventually(began.exists, 120)
-        measured = cad.ok("measure", object_name="cube")
+        measured = cad.ok("measure", query="volume", object_name="cube")
         assert measured.json["volume"] == pytest.approx(1) and "state before" in measured.notes
         assert "\n2\n" in cad.ok("wait_for_cell", wait=0, evaluate="side").notes
         go.touch()
         assert cad.ok("wait_for_cell", wait=120).text.startswith("built")
-        assert cad.ok("measure", object_name="cube").json["volume"] == pytest.approx(2)
+        assert cad.ok("measure", query="volume", object_name="cube").json[
+            "volume"
+        ] == pytest.approx(2)
 
         go.unlink(), began.unlink()
         cad.ok("execute", code="side = 3; hold()", wait=0)

@@ -291,6 +291,18 @@ def test_a_cancelled_call_interrupts_its_cell_and_a_persons_cell_is_left_alone(l
     assert add(other, "'queued' in dir()")["output_text"] == "False"
 
 
+def test_a_live_cell_runs_on_until_it_is_interrupted_or_its_new_timeout_passes(lab, join):
+    agent = join("long.ipynb")
+    stops = [("interrupt_cell", {}), ("wait_for_cell", {"timeout": 0.01, "wait": 120})]
+    for tool, arguments in stops:
+        code = f"import time; open('{tool}', 'w'); time.sleep(600)"
+        assert add(agent, code, wait=0, timeout=600)["status"] == "running"
+        eventually((lab.root / tool).exists, 120)
+        assert sources(agent)[-1] == code
+        assert "the cell was interrupted" in refused(agent, tool, **arguments)["message"]
+    assert add(agent, "6 * 7")["output_text"] == "42"
+
+
 def test_a_rename_is_followed_and_a_restart_is_told(lab, join):
     agent = join("untitled.ipynb", "takeback")
     add(agent, "n = 1")

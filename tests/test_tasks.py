@@ -18,8 +18,8 @@ HOLD = "open('began', 'w').close()\nwhile not os.path.exists('go'): time.sleep(0
 class Client:
     """`send` takes a request, and gives the response to it."""
 
-    def __init__(self, send, extensions={TASKS: {}}):
-        self.send, self.extensions = send, extensions
+    def __init__(self, send, extensions=(TASKS,)):
+        self.send, self.extensions = send, {name: {} for name in extensions}
 
     def message(self, method, **params):
         params["_meta"] = {
@@ -126,7 +126,8 @@ def test_cancelling_a_task_takes_its_cell_back_and_keeps_the_work(client, worksp
 def test_a_tasks_cell_can_be_looked_into_and_interrupted(client, workspace):
     task = client.start("x = 2")
     eventually((workspace / "began").exists)
-    eventually(lambda: "2" in "".join(texts(client.call("wait_for_cell", evaluate="x", wait=0))))
+    client.call("session_state")
+    assert texts(client.call("wait_for_cell", evaluate="x", wait=0))[1].endswith(":\n2")
     client.call("interrupt_cell")
     ended = client.end_of(task)
     assert ended["status"] == "completed" and "interrupted" in texts(ended["result"])[0]
@@ -134,7 +135,7 @@ def test_a_tasks_cell_can_be_looked_into_and_interrupted(client, workspace):
 
 def test_there_is_no_task_unless_the_request_declares_them_and_gives_no_wait(client):
     slow = "import time; time.sleep(1.5); 'done'"
-    plain = Client(client.send, extensions={})
+    plain = Client(client.send, extensions=())
     assert texts(plain.call("execute_ipython_cell", code=slow)) == ["'done'"]
     assert texts(client.call("execute_ipython_cell", code=slow, wait=120)) == ["'done'"]
     assert plain.request("tasks/get", taskId="x")["error"]["code"] == -32021
@@ -166,7 +167,7 @@ def test_a_task_over_http_belongs_to_its_grant(serve, token_file):
 def test_a_slow_call_over_http_gets_its_headers_and_keep_alives_first(serve, token_file):
     server = serve("--token-file", token_file)
     arguments = {"code": f"import os, time\n{HOLD}\n'done'", "timeout": 600}
-    message = Client(None, {}).message(
+    message = Client(None, ()).message(
         "tools/call", name="execute_ipython_cell", arguments=arguments
     )
     options = {"headers": {**headers(message), **bearer(ADA)}, "timeout": 120, "trust_env": False}
