@@ -111,6 +111,12 @@ def test_an_expression_changes_nothing(agent):
     assert (agent.workspace / "log").read_text() == ""
 
 
+def test_an_expression_takes_no_lock_that_processes_share(agent):
+    begin(agent, "lock = __import__('multiprocessing').Lock(); hold(); lock.acquire(False)")
+    assert look(agent, "lock.acquire()")[1] == "True"
+    assert finish(agent) == "True"
+
+
 @pytest.mark.parametrize(
     "expression, word",
     [

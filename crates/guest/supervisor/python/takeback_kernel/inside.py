@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -53,6 +54,8 @@ def evaluate(expression: str, cell: "asyncio.Task[Any] | None") -> Message:
 
     Which of them is innermost changes by the moment, so that one alone would be of little use.
     """
+    # Threads fail here for want of their subprocesses and connections, which is no news.
+    threading.excepthook = lambda failure: None
     session = vars(sys.modules["__main__"])
     frames = [frame for frame in _stack(cell) if _is_users(frame, session)]
     scope = dict(session)
