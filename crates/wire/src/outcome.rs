@@ -30,7 +30,7 @@ pub enum Event<T> {
     Refused(Refusal),
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Started {
     pub python_version: String,
     /// Why there are no snapshots, if there are none.

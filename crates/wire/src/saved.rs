@@ -39,8 +39,10 @@ pub struct Summary {
     pub state: u64,
     /// The text of the cells that led to that state, oldest first.
     pub cells: Vec<String>,
-    /// The trunk's.
+    /// The trunk's, without its modules.
     pub variables: Vec<String>,
+    /// The trunk's named ones.
+    pub snapshots: Vec<String>,
     /// Without the trunk.
     pub branches: Vec<u32>,
     /// Whether it holds a copy of `/app` with anything in it.
@@ -50,13 +52,15 @@ pub struct Summary {
     pub left_out: Vec<LeftOut>,
 }
 
-/// What a save had to do without.
+/// What a save had to do without. It is stored too, so its variants must keep their shapes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum LeftOut {
     /// Its process had ended.
     Snapshot { name: String },
     /// Files and folders that could not be read. `paths` has the first few.
     Files { paths: Vec<String>, count: usize },
+    /// The files as the named snapshots had them.
+    FileHistory,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

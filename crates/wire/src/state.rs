@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{FileChange, FileNote};
 
-/// Where a state stands among the cells.
+/// Where a state stands among the cells. Saves store it, so its variants must keep their shapes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Label {
     CleanStart,
@@ -111,6 +111,10 @@ pub enum SnapshotError {
     Gone,
     CloneDidNotAnswer,
     CloneDied,
+    /// No image can hold it.
+    MapsDevice {
+        path: String,
+    },
     /// Of the commands that its kernel takes.
     OtherVersion {
         theirs: u32,

@@ -227,6 +227,17 @@ impl History {
         self.lock().tracker.as_ref().map_or(0, |tracker| tracker.store.used())
     }
 
+    /// Runs `work` on an up-to-date tracker. None if there is no history.
+    pub(crate) fn with_tracker<T>(&self, work: impl FnOnce(&mut Tracker) -> T) -> Option<T> {
+        let mut inner = self.lock();
+        inner.sync(&self.0.registry, None);
+        inner.tracker.as_mut().ok().map(work)
+    }
+
+    pub(crate) fn point_at(&self, tick: Tick) -> Point {
+        Point::new(&self.0.registry, tick, Vec::new())
+    }
+
     fn lock(&self) -> MutexGuard<'_, Inner> {
         lock(&self.0.inner)
     }

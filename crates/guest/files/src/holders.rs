@@ -14,7 +14,7 @@ use crate::stamp::{Inode, Stamp};
 
 /// May include files outside `root`.
 pub(crate) fn held_for_writing(root: &Root, processes: &[i32]) -> HashSet<Inode> {
-    let mut held = HashSet::new();
+    let mut held = mapped_for_writing(root, processes);
     for process in processes {
         for entry in fs::read_dir(format!("/proc/{process}/fd")).into_iter().flatten().flatten() {
             // The link's own mode shows how the descriptor was opened.
@@ -22,6 +22,13 @@ pub(crate) fn held_for_writing(root: &Root, processes: &[i32]) -> HashSet<Inode>
                 held.extend(rustix::fs::stat(entry.path()).map(|stat| Stamp::from(stat).inode));
             }
         }
+    }
+    held
+}
+
+pub(crate) fn mapped_for_writing(root: &Root, processes: &[i32]) -> HashSet<Inode> {
+    let mut held = HashSet::new();
+    for process in processes {
         let maps = fs::read(format!("/proc/{process}/maps")).unwrap_or_default();
         for (inode, path) in maps.split(|&byte| byte == b'\n').filter_map(shared_mapping) {
             // The path is no use once it is unlinked; the numbers are none on Btrfs and overlays.

@@ -7,9 +7,11 @@
 //! (`store`). inotify says where to look (`watch`), `/proc` says which files may be changing
 //! through a mapping (`holders`), and `tracker` turns both into a `timeline` of changes. A restore
 //! is decided by `plan`, carried out by `restore`, and reversed by `journal` if it is cut short.
+//! [`archive`] carries a folder and its history to another sandbox.
 
 #![cfg(target_os = "linux")]
 
+pub mod archive;
 mod baseline;
 mod history;
 mod holders;

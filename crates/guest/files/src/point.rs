@@ -34,6 +34,11 @@ impl Point {
         Self(self.0.clone(), Some(end.0.clone()))
     }
 
+    /// The number by which [`Past`](crate::archive::Past) knows it.
+    pub fn tick(&self) -> u64 {
+        self.0.tick
+    }
+
     pub(crate) fn end(&self) -> Option<Tick> {
         self.1.as_ref().map(|end| end.tick)
     }

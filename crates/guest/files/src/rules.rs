@@ -16,9 +16,12 @@ const MAX_DEPTH: usize = 100;
 /// Paths that the history never looks at: takeback's own, and what Jupyter writes while cells run.
 pub(crate) fn is_invisible(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().as_bytes();
-    path == Path::new(OWN_FOLDER)
-        || name.starts_with(b".takeback-")
-        || name.starts_with(b".jupyter_ystore.db")
+    path == Path::new(OWN_FOLDER) || is_temporary(path) || name.starts_with(b".jupyter_ystore.db")
+}
+
+/// Whether takeback is writing this file, and will rename or remove it.
+pub(crate) fn is_temporary(path: &Path) -> bool {
+    path.file_name().unwrap_or_default().as_bytes().starts_with(b".takeback-")
 }
 
 /// Whether this is the name under which the notebook tools write a notebook, before they rename it.

@@ -122,6 +122,6 @@ fn make_own_folder(root: &Root) -> io::Result<()> {
     Ok(())
 }
 
-fn home() -> PathBuf {
+pub(crate) fn home() -> PathBuf {
     Path::new(OWN_FOLDER).join("work")
 }

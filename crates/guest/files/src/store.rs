@@ -9,6 +9,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use rustix::fs::{self, FallocateFlags, Mode, OFlags};
@@ -27,6 +28,7 @@ pub(crate) struct Store {
     root: Arc<Root>,
     file: OnceLock<File>,
     space: Mutex<Space>,
+    chunks_made: AtomicU64,
 }
 
 /// A file's bytes at one time. Clones are equal to each other, and to nothing else.
@@ -37,6 +39,8 @@ pub(crate) type Chunks = Arc<[Arc<Chunk>]>;
 
 #[derive(Debug)]
 pub(crate) struct Chunk {
+    /// No other chunk of its store has had it.
+    pub(crate) serial: u64,
     store: Arc<Store>,
     offset: u64,
     length: u64,
@@ -44,7 +48,8 @@ pub(crate) struct Chunk {
 
 impl Store {
     pub(crate) fn new(root: Arc<Root>, budget: u64) -> Arc<Self> {
-        Arc::new(Self { budget, root, file: OnceLock::new(), space: Mutex::default() })
+        let (file, space, chunks_made) = Default::default();
+        Arc::new(Self { budget, root, file, space, chunks_made })
     }
 
     pub(crate) fn used(&self) -> u64 {
@@ -92,7 +97,8 @@ impl Store {
     fn add(self: &Arc<Self>, source: &File, start: u64, length: u64) -> io::Result<Arc<Chunk>> {
         let file = self.file()?;
         let offset = lock(&self.space).take(length);
-        let chunk = Chunk { store: self.clone(), offset, length };
+        let serial = self.chunks_made.fetch_add(1, Ordering::Relaxed);
+        let chunk = Chunk { serial, store: self.clone(), offset, length };
         copy_range(source, start, file, offset, length)?;
         Ok(Arc::new(chunk))
     }
@@ -183,6 +189,13 @@ impl Content {
 impl PartialEq for Content {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Chunk {
+    /// The file that holds it, with its offset and length there.
+    pub(crate) fn place(&self) -> io::Result<(&File, u64, u64)> {
+        Ok((self.store.file()?, self.offset, self.length))
     }
 }
 

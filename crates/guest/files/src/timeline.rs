@@ -66,10 +66,20 @@ impl Timeline {
     }
 
     pub(crate) fn record(&mut self, name: &Name, before: State, tick: Tick, author: Author) {
-        let edits = self.edits.entry(name.clone()).or_default();
-        let tick = edits.last().map_or(tick, |last| last.tick.max(tick));
-        edits.push(Edit { began: tick, tick, first_author: author, author, before });
-        self.by_tick.entry(tick).or_default().insert(name.clone());
+        let last = self.edits.get(name).and_then(|edits| edits.last());
+        let tick = last.map_or(tick, |last| last.tick.max(tick));
+        self.push(name, Edit { began: tick, tick, first_author: author, author, before });
+    }
+
+    /// `edit` must be no older than the path's others.
+    pub(crate) fn push(&mut self, name: &Name, edit: Edit) {
+        self.by_tick.entry(edit.tick).or_default().insert(name.clone());
+        self.edits.entry(name.clone()).or_default().push(edit);
+    }
+
+    pub(crate) fn forget_edits(&mut self) {
+        self.edits.clear();
+        self.by_tick.clear();
     }
 
     pub(crate) fn at(&self, path: &Path, tick: Tick) -> &State {
@@ -135,7 +145,7 @@ impl Timeline {
             .collect()
     }
 
-    fn edits_after(&self, name: &Name, tick: Tick) -> &[Edit] {
+    pub(crate) fn edits_after(&self, name: &Name, tick: Tick) -> &[Edit] {
         let edits = &self.edits[name];
         &edits[edits.partition_point(|edit| edit.tick <= tick)..]
     }
@@ -176,24 +186,24 @@ impl Timeline {
                 }
             }
             for edit in condense(edits, live) {
-                self.by_tick.entry(edit.tick).or_default().insert(name.clone());
-                self.edits.entry(name.clone()).or_default().push(edit);
+                self.push(&name, edit);
             }
         }
     }
 }
 
 /// One change, or several that were merged and ran from `began` to `tick`.
-struct Edit {
-    began: Tick,
-    tick: Tick,
-    first_author: Author,
-    author: Author,
-    before: State,
+#[derive(Clone)]
+pub(crate) struct Edit {
+    pub(crate) began: Tick,
+    pub(crate) tick: Tick,
+    pub(crate) first_author: Author,
+    pub(crate) author: Author,
+    pub(crate) before: State,
 }
 
 /// Keeps the states at live ticks, and the one at which the path last changed hands.
-fn condense<T>(edits: Vec<Edit>, live: &BTreeMap<Tick, T>) -> Vec<Edit> {
+pub(crate) fn condense<T>(edits: Vec<Edit>, live: &BTreeMap<Tick, T>) -> Vec<Edit> {
     let handover = edits.windows(2).rposition(|pair| pair[0].author != pair[1].author);
     let mut kept: Vec<Edit> = Vec::new();
     for (index, edit) in edits.into_iter().enumerate() {

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use takeback_wire::Gap;
 
 use self::budget::Eviction;
-use self::clock::FileSystem;
+pub(crate) use self::clock::FileSystem;
 use self::visit::Depth;
 use crate::holders::held_for_writing;
 use crate::options::{Options, SetAside};

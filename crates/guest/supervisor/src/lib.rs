@@ -23,7 +23,9 @@ mod output;
 mod processes;
 mod resident;
 mod sandbox;
+mod saved;
 mod state;
+mod stored;
 mod supervisor;
 mod threads;
 mod trace;
@@ -40,6 +42,7 @@ use rustix::process::{DumpableBehavior, Resource, Rlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::LocalSet;
 
+pub use self::saved::{MANIFEST_SAMPLES, read_manifest};
 use self::supervisor::Supervisor;
 
 /// Runs the guest's command that the arguments name, if they name one. Call it before any thread

@@ -18,6 +18,8 @@ use crate::processes::Processes;
 use crate::uplink::Uplink;
 
 const BUFFER_BYTES: usize = 64 << 10;
+/// The same in every sandbox that has a network of its own, since a resumed client remembers it.
+const USUAL_PORT: u16 = 47_311;
 
 #[derive(Clone)]
 pub(crate) struct Relay {
@@ -36,7 +38,10 @@ impl Relay {
             Some(given) => {
                 given.set_nonblocking(true).and_then(|()| TcpListener::from_std(given))?
             }
-            None => TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?,
+            None => match TcpListener::bind((Ipv4Addr::LOCALHOST, USUAL_PORT)).await {
+                Ok(usual) => usual,
+                Err(_) => TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?,
+            },
         };
         let url = format!("http://{}", listener.local_addr()?);
         let plain_tcp = redirect(settings, listener.local_addr()?.port());

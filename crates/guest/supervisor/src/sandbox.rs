@@ -3,19 +3,22 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::{Rc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
+use takeback_wire::saved::SaveError;
 use takeback_wire::{
     BranchInfo, Cancellation, Event, Forked, JobId, Link, Operation, Point, Refusal, Started, TRUNK,
 };
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::branch::{Branch, States, look};
+use crate::branch::{Branch, Kept, States, look};
 use crate::context::Context;
+use crate::files::FilePoint;
 use crate::job::{Job, Jobs};
+use crate::processes::Process;
 
 const MAX_BRANCHES: usize = 128;
 /// Between looks at background work. Each snapshot slows it, so steady writing gets fewer.
@@ -24,10 +27,22 @@ const MAX_PAUSE: Duration = Duration::from_secs(30);
 
 pub(crate) struct Sandbox {
     pub context: Rc<Context>,
-    pub started: Started,
+    pub started: RefCell<Started>,
     pub jobs: Jobs,
+    /// When the latest job was started.
+    pub latest_job: Cell<Option<Instant>>,
+    pub last_branch: Cell<u32>,
     branches: RefCell<BTreeMap<u32, Rc<Entry>>>,
-    last_branch: Cell<u32>,
+}
+
+/// A branch as it was after its last finished step.
+pub(crate) struct Captured {
+    pub number: u32,
+    pub parent: Option<u32>,
+    pub kept: Kept,
+    /// What the branch has written since is no part of that state.
+    pub files: FilePoint,
+    pub subprocesses: Vec<String>,
 }
 
 struct Entry {
@@ -35,6 +50,7 @@ struct Entry {
     branch: Mutex<Branch>,
     /// The rest of the branch, which is never locked.
     states: Rc<States>,
+    author: u64,
     /// The branch and the job that forked it.
     origin: Option<(u32, JobId)>,
     closed: CancellationToken,
@@ -48,22 +64,20 @@ type Answer = Result<(Box<RawValue>, Vec<u8>), Refusal>;
 impl Sandbox {
     pub(crate) async fn start(context: Rc<Context>) -> Result<Rc<Self>, Refusal> {
         let (trunk, started) = Branch::trunk(context.clone()).await?;
-        let (jobs, branches) = Default::default();
-        let sandbox = Self { context, started, jobs, branches, last_branch: Cell::new(TRUNK) };
+        let (jobs, latest_job, branches) = Default::default();
+        let (started, last_branch) = (started.into(), Cell::new(TRUNK));
+        let sandbox = Self { context, started, jobs, latest_job, last_branch, branches };
         sandbox.add(TRUNK, trunk, None);
         Ok(Rc::new(sandbox))
     }
 
     pub(crate) async fn run(self: Rc<Self>, job: Rc<Job>, operation: Operation) {
+        self.latest_job.set(Some(Instant::now()));
         let answer = match self.entry(job.branch) {
             Some(entry) => {
                 let work = self.carry_out(&entry, &job, operation);
                 let answer = entry.closed.run_until_cancelled(work).await;
-                if entry.branch.try_lock().is_ok_and(|branch| branch.has_background())
-                    && !entry.is_followed.replace(true)
-                {
-                    tokio::task::spawn_local(follow_background(Rc::downgrade(&entry)));
-                }
+                entry.follow_background();
                 answer.unwrap_or(Err(Refusal::BranchClosed))
             }
             None => Err(Refusal::UnknownBranch),
@@ -116,6 +130,35 @@ impl Sandbox {
         entry.closed.cancel();
         self.context.uplink.remove_route(branch);
         Ok(())
+    }
+
+    /// Waits for no cell. The trunk comes first.
+    pub(crate) async fn capture(&self) -> Vec<Captured> {
+        let (entries, mut captured) = (self.branches.borrow().clone(), Vec::new());
+        for (number, entry) in entries {
+            let capture = entry.capture(&self.context, number);
+            captured.extend(entry.closed.run_until_cancelled(capture).await);
+        }
+        captured
+    }
+
+    /// Runs a resume. Jobs wait for it, and fail if it has put other branches in the trunk's place.
+    pub(crate) async fn while_unused<T>(
+        &self,
+        work: impl AsyncFnOnce(&mut Branch) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        let trunk = self.entry(TRUNK).ok_or(Refusal::UnknownBranch)?;
+        let is_unused = self.context.tree.is_empty() && self.last_branch.get() == TRUNK;
+        let branch = trunk.branch.try_lock().ok().filter(|_| is_unused);
+        work(&mut *branch.ok_or(SaveError::SandboxInUse)?).await
+    }
+
+    /// Takes each branch with its number and its parent's.
+    pub(crate) fn replace_branches(&self, branches: Vec<(u32, Option<u32>, Branch)>) {
+        self.branches.take().values().for_each(|entry| entry.closed.cancel());
+        for (number, parent, branch) in branches {
+            self.add(number, branch, parent.map(|parent| (parent, JobId::default())));
+        }
     }
 
     async fn carry_out(&self, entry: &Entry, job: &Rc<Job>, operation: Operation) -> Answer {
@@ -214,13 +257,58 @@ impl Sandbox {
 
     fn add(&self, number: u32, branch: Branch, origin: Option<(u32, JobId)>) {
         let (states, closed) = (branch.states.clone(), CancellationToken::new());
-        let (branch, (is_followed, last_cell)) = (Mutex::new(branch), Default::default());
-        let entry = Entry { branch, states, origin, closed, is_followed, last_cell };
-        self.branches.borrow_mut().insert(number, Rc::new(entry));
+        let (author, (is_followed, last_cell)) = (branch.author_id(), Default::default());
+        let branch = Mutex::new(branch);
+        let entry =
+            Rc::new(Entry { branch, states, author, origin, closed, is_followed, last_cell });
+        entry.follow_background();
+        self.branches.borrow_mut().insert(number, entry);
     }
 
     fn entry(&self, branch: u32) -> Option<Rc<Entry>> {
         self.branches.borrow().get(&branch).cloned()
+    }
+}
+
+impl Entry {
+    fn follow_background(self: &Rc<Self>) {
+        if self.branch.try_lock().is_ok_and(|branch| branch.has_background())
+            && !self.is_followed.replace(true)
+        {
+            tokio::task::spawn_local(follow_background(Rc::downgrade(self)));
+        }
+    }
+
+    async fn capture(&self, context: &Context, number: u32) -> Captured {
+        // A call that only reads does not say where the files stood when it began, so it is waited for.
+        let cell_began = async {
+            loop {
+                self.states.cell_running().await;
+                match self.states.kept(self.author).present.files {
+                    Some(files) if context.files.is_writing(self.author) => return files,
+                    _ => tokio::time::sleep(Duration::from_millis(5)).await,
+                }
+            }
+        };
+        let (files, kernel) = tokio::select! {
+            biased;
+            mut branch = self.branch.lock() => {
+                // So that what threads have done is not done again. If it fails, the snapshot tells.
+                if context.has_snapshots() {
+                    let _ = branch.refresh().await;
+                }
+                (context.files.now().await, branch.pid())
+            }
+            files = cell_began => (files, self.states.busy_pid()),
+        };
+        let is_subprocess = |each: &Process| {
+            let is_ours = each.kernel.map_or(number == TRUNK, |owner| Some(owner) == kernel);
+            is_ours && Some(each.pid) != kernel && !each.may_be_clone()
+        };
+        let running = context.processes.running().into_iter();
+        let subprocesses = running.filter(is_subprocess).map(|each| each.name).collect();
+        let parent = self.origin.map(|(parent, _)| parent);
+        Captured { number, parent, kept: self.states.kept(self.author), files, subprocesses }
     }
 }
 

@@ -17,6 +17,7 @@ use crate::job::Control;
 use crate::network::Relay;
 use crate::processes::Processes;
 use crate::sandbox::Sandbox;
+use crate::saved::Saver;
 use crate::uplink::Uplink;
 use crate::{detached, trace, transfer};
 
@@ -26,6 +27,7 @@ pub(crate) struct Supervisor {
     uplink: Rc<Uplink>,
     proxy: RefCell<Option<TcpListener>>,
     sandbox: OnceCell<Result<Rc<Sandbox>, Refusal>>,
+    saver: Saver,
 }
 
 impl Supervisor {
@@ -36,6 +38,7 @@ impl Supervisor {
             uplink: Rc::default(),
             proxy: proxy.into(),
             sandbox: OnceCell::new(),
+            saver: Saver::default(),
         })
     }
 
@@ -76,7 +79,14 @@ impl Supervisor {
         };
         let context = &sandbox.context;
         match request {
-            Request::Boot(_) => channel.sender.answer(Ok(&sandbox.started)).await,
+            Request::Boot(_) => {
+                let started = sandbox.started.borrow().clone();
+                channel.sender.answer(Ok(started)).await;
+            }
+            Request::SaveSession { workspace } => {
+                self.saver.save(&sandbox, workspace, channel).await;
+            }
+            Request::ResumeSession(resume) => self.saver.resume(&sandbox, resume, channel).await,
             Request::Close { branch } => channel.sender.answer(sandbox.close(branch)).await,
             Request::Branches => channel.sender.answer(Ok(sandbox.branches())).await,
             Request::Detach { job, origin } => {

@@ -9,7 +9,7 @@ use crate::root::Root;
 use crate::stamp::Time;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum FileSystem {
+pub(crate) enum FileSystem {
     /// The first write to a clean mapped page sets the file's time.
     Disk,
     /// Others can change it with no word from inotify, by a clock that is not ours.
@@ -18,7 +18,7 @@ pub(super) enum FileSystem {
 }
 
 impl FileSystem {
-    pub(super) fn of(root: &Root) -> Self {
+    pub(crate) fn of(root: &Root) -> Self {
         const EXT4: u32 = 0xef53;
         const XFS: u32 = 0x5846_5342;
         const BTRFS: u32 = 0x9123_683e;
@@ -42,7 +42,7 @@ impl FileSystem {
 
     /// Whether a write from now on would get a later time than `changed`. Files are stamped by a
     /// clock that moves in steps of some milliseconds, or of up to two seconds.
-    pub(super) fn has_moved_on(self, changed: Time) -> bool {
+    pub(crate) fn has_moved_on(self, changed: Time) -> bool {
         let now = clock_gettime(ClockId::RealtimeCoarse);
         let margin = if self == Self::Remote || changed.1 == 0 { 2 } else { 0 };
         (now.tv_sec - margin, now.tv_nsec) > changed

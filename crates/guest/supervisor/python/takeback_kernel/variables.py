@@ -13,6 +13,7 @@ from .link import Message
 from .toolsets import command
 
 _MAX_VARIABLES = 500
+_MAX_SAVED_NAMES = 5000
 
 
 def visible(hide_from: Sequence[str] = ()) -> dict[str, Any]:
@@ -30,6 +31,13 @@ def visible(hide_from: Sequence[str] = ()) -> dict[str, Any]:
 
 def names() -> list[str]:
     return list(visible())
+
+
+@command
+def saved_names() -> list[str]:
+    """Without modules, which a later session would rather import than resume."""
+    kept = [name for name, value in visible().items() if not issubclass(type(value), ModuleType)]
+    return kept[-_MAX_SAVED_NAMES:]
 
 
 @command

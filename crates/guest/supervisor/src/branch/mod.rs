@@ -10,4 +10,4 @@ mod start;
 mod states;
 
 pub(crate) use live::Branch;
-pub(crate) use states::States;
+pub(crate) use states::{Kept, Named, States};

@@ -4,10 +4,10 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use takeback_snapshot::protocol::Wake;
-use takeback_wire::{Loss, Point, Refusal, SnapshotError, Started};
+use takeback_wire::{ImageError, Loss, Point, Refusal, SnapshotError, Started};
 
 use super::live::Branch;
-use super::states::States;
+use super::states::{Kept, States};
 use crate::context::Context;
 use crate::frozen::Frozen;
 use crate::kernel::{Blame, Command, Kernel, Ready, WakeOptions};
@@ -20,9 +20,11 @@ impl Branch {
         }
         let mut branch =
             Self::new(context.clone(), State::clean_start(context.tree.new_id(), None));
-        let Ready { python, failed_preloads } = branch.start_afresh().await?;
-        let snapshots_off = context.snapshots_off.get().cloned();
-        Ok((branch, Started { python_version: python, snapshots_off, failed_preloads }))
+        let started = match context.settings.awaits_resume {
+            true => Started::default(),
+            false => branch.start_python().await?,
+        };
+        Ok((branch, started))
     }
 
     /// Returns the new branch, and what it could not take along.
@@ -37,10 +39,41 @@ impl Branch {
         let woken = Kernel::wake(context, frozen, options, &mut child.blame, output).await;
         let (kernel, woke) = woken.map_err(Refusal::BranchNotStarted)?;
         child.kernel = Some(kernel);
-        for (name, named) in parent.named.borrow().iter() {
-            child.states.named.borrow_mut().insert(name.clone(), named.state.clone().pinned());
-        }
+        child.states.named.replace(parent.named.borrow().clone());
         Ok((child, woke.losses))
+    }
+
+    /// Returns a branch of a saved session, and what did not come back.
+    pub(crate) async fn resume(
+        context: Rc<Context>,
+        Kept { author, present, named }: Kept,
+    ) -> Result<(Self, Vec<Loss>), Refusal> {
+        let mut branch = Self::new(context.clone(), present.clone());
+        branch.author = context.files.author(author);
+        branch.states.named.replace(named);
+        let not_woken = |cause| Refusal::Image(ImageError::Snapshot(cause));
+        let (frozen, _) = present.snapshot().await.map_err(not_woken)?;
+        let options = WakeOptions::new(Wake::Replace, present.seed);
+        let (blame, output) = (&mut branch.blame, branch.output.clone());
+        let woken = Kernel::wake(&context, frozen, options, blame, output).await;
+        let (kernel, woke) = woken.map_err(not_woken)?;
+        branch.kernel = Some(kernel);
+        Ok((branch, woke.losses))
+    }
+
+    /// Its id in the history of the files.
+    pub(crate) fn author_id(&self) -> u64 {
+        self.author.id
+    }
+
+    pub(crate) fn pid(&self) -> Option<i32> {
+        self.kernel.as_ref().map(Kernel::pid)
+    }
+
+    pub(crate) async fn start_python(&mut self) -> Result<Started, Refusal> {
+        let Ready { python, failed_preloads } = self.start_afresh().await?;
+        let snapshots_off = self.context.snapshots_off.get().cloned();
+        Ok(Started { python_version: python, snapshots_off, failed_preloads })
     }
 
     /// Also takes the snapshot that every reset goes back to.

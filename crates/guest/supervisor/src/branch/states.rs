@@ -15,6 +15,7 @@ use crate::job::Job;
 use crate::kernel::BusyKernel;
 use crate::memory::{self, Role};
 use crate::state::{Pinned, State};
+use crate::stored::Stored;
 
 const MAX_NAMED: usize = 64;
 const MAX_MARKS: usize = 64;
@@ -25,7 +26,7 @@ pub(crate) struct States {
     pub(super) context: Rc<Context>,
     /// The state after the last step, which a failed cell goes back to.
     pub(super) present: RefCell<Pinned>,
-    pub(super) named: RefCell<BTreeMap<String, Pinned>>,
+    pub(super) named: RefCell<BTreeMap<String, Rc<Named>>>,
     pub(super) last_error: RefCell<Option<LastFailure>>,
     /// The job whose code the live kernel is running.
     pub(super) running: RefCell<Weak<Job>>,
@@ -43,6 +44,20 @@ pub(crate) struct States {
     notes: RefCell<Vec<Note>>,
 }
 
+pub(crate) struct Named {
+    pub state: Pinned,
+    /// Set, in place of the state's snapshot, if that came from a save.
+    pub stored: Option<Rc<Stored>>,
+}
+
+/// What a save keeps of a branch.
+pub(crate) struct Kept {
+    /// Its id in the history of the files.
+    pub author: u64,
+    pub present: State,
+    pub named: BTreeMap<String, Rc<Named>>,
+}
+
 #[derive(Clone)]
 pub(super) struct LastFailure {
     pub failure: Failure,
@@ -55,6 +70,12 @@ struct Mark {
     key: String,
     state: State,
     cost: Duration,
+}
+
+impl Kept {
+    pub(crate) fn states(&self) -> impl Iterator<Item = &State> {
+        self.named.values().map(|named| &*named.state).chain([&self.present])
+    }
 }
 
 impl States {
@@ -74,7 +95,7 @@ impl States {
             self.require_room_for_another_name().await?;
         }
         let label = state.label;
-        self.named.borrow_mut().insert(name.to_owned(), state);
+        self.named.borrow_mut().insert(name.to_owned(), Rc::new(Named { state, stored: None }));
         Ok(Saved { label, replaced })
     }
 
@@ -115,6 +136,15 @@ impl States {
             memory_bytes,
             memory_limit_bytes: self.context.settings.limits.memory_bytes,
         }
+    }
+
+    pub(crate) fn kept(&self, author: u64) -> Kept {
+        Kept { author, present: self.present(), named: self.named.borrow().clone() }
+    }
+
+    /// The pid of the kernel that is running a cell.
+    pub(crate) fn busy_pid(&self) -> Option<i32> {
+        self.busy_kernel.borrow().as_ref().map(BusyKernel::pid)
     }
 
     /// False for a cancelled cell, as what comes after that must see it taken back.
@@ -216,7 +246,14 @@ impl States {
             Point::Present if self.is_running_a_cell() => self.present(),
             Point::Present => self.present_with_files().await,
             Point::Named(name) => {
-                let named = self.named.borrow().get(name).map(|pinned| pinned.state.clone());
+                let named = self.named.borrow().get(name).cloned();
+                let named = match named.as_deref() {
+                    Some(Named { state, stored: Some(stored) }) => {
+                        let frozen = Some(stored.frozen(&self.context).await?);
+                        Some(State { frozen, ..state.state.clone() })
+                    }
+                    other => other.map(|named| named.state.state.clone()),
+                };
                 let cancelled = self.cancelled.borrow().clone().filter(|(other, _)| other == name);
                 named.or(cancelled.unzip().1).ok_or_else(|| self.unknown_name(name))?
             }
@@ -256,8 +293,9 @@ impl States {
             let holder = holders.iter().find(|holder| Some(holder.pid) == pid);
             holder.map_or(0, |holder| holder.usage.proportional)
         };
+        let named = self.named.borrow();
         let mut named: Vec<_> =
-            self.named.borrow().iter().map(|(name, state)| (share(state), name.clone())).collect();
+            named.iter().map(|(name, named)| (share(&named.state), name.clone())).collect();
         named.sort_by(|one, other| other.cmp(one));
         Err(Refusal::NoRoomForSnapshot { used, limit, named })
     }

@@ -3,6 +3,7 @@
 mod set_aside;
 mod summary;
 
+use std::cell::RefCell;
 use std::collections::HashSet;
 use std::io;
 use std::path::PathBuf;
@@ -31,13 +32,14 @@ pub(super) struct Files {
     frozen: Arc<Mutex<HashSet<i32>>>,
     /// Each job on another thread holds a clone.
     jobs: Arc<()>,
+    /// The authors that are between `begin` and `end`.
+    writing: RefCell<HashSet<u64>>,
 }
 
 /// One branch's part in the history.
 pub(super) struct Author {
     files: Rc<Files>,
-    id: u64,
-    is_writing: bool,
+    pub id: u64,
     /// The changes that crashes and restores of memory alone have left, oldest first.
     leftovers: Vec<FilePoint>,
 }
@@ -59,11 +61,28 @@ impl Files {
         let folders = (workspace.clone(), settings.set_aside.path().clone());
         let history =
             tokio::task::spawn_blocking(move || History::start(&workspace, options)).await?;
-        Ok(Rc::new(Self { set_aside, history, budget, folders, processes, frozen, jobs }))
+        let writing = RefCell::default();
+        Ok(Rc::new(Self { set_aside, history, budget, folders, processes, frozen, jobs, writing }))
     }
 
     pub(super) fn author(self: &Rc<Self>, id: u64) -> Author {
-        Author { files: self.clone(), id, is_writing: false, leftovers: Vec::new() }
+        Author { files: self.clone(), id, leftovers: Vec::new() }
+    }
+
+    pub(super) fn is_writing(&self, author: u64) -> bool {
+        self.writing.borrow().contains(&author)
+    }
+
+    /// For another thread.
+    pub(super) fn history(&self) -> History {
+        *lock(&self.frozen) = self.processes.frozen_pids();
+        self.history.clone()
+    }
+
+    /// For another thread: lists every process but the snapshots.
+    pub(super) fn lister_of_processes(&self) -> impl Fn() -> Vec<i32> + Send + use<> {
+        let frozen = self.processes.frozen_pids();
+        move || descendants(&frozen)
     }
 
     pub(super) async fn wait_for_first_copy(&self) {
@@ -117,8 +136,7 @@ impl Files {
         &self,
         job: impl FnOnce(&History) -> T + Send + 'static,
     ) -> T {
-        *lock(&self.frozen) = self.processes.frozen_pids();
-        let (history, token) = (self.history.clone(), self.jobs.clone());
+        let (history, token) = (self.history(), self.jobs.clone());
         let done = tokio::task::spawn_blocking(move || {
             let _token = token;
             job(&history)
@@ -131,13 +149,13 @@ impl Author {
     /// Until `end`, changes are this branch's. Returns the moment before them.
     pub(super) async fn begin(&mut self) -> FilePoint {
         let id = self.id;
-        self.is_writing = true;
+        self.files.writing.borrow_mut().insert(id);
         self.files.inline_if_quiet(move |history| history.begin(id)).await
     }
 
     /// Returns the moment after the changes, and notes on what the history could not keep.
     pub(super) async fn end(&mut self) -> Option<(FilePoint, Vec<FileNote>)> {
-        if !std::mem::take(&mut self.is_writing) {
+        if !self.files.writing.borrow_mut().remove(&self.id) {
             return None;
         }
         let id = self.id;
@@ -227,7 +245,8 @@ impl Author {
 impl Drop for Author {
     /// A branch can be closed in the middle of a cell.
     fn drop(&mut self) {
-        if let (true, Ok(runtime)) = (self.is_writing, tokio::runtime::Handle::try_current()) {
+        let was_writing = self.files.writing.borrow_mut().remove(&self.id);
+        if let (true, Ok(runtime)) = (was_writing, tokio::runtime::Handle::try_current()) {
             let (history, id) = (self.files.history.clone(), self.id);
             runtime.spawn_blocking(move || history.end(id));
         }

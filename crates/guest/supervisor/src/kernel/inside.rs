@@ -27,6 +27,10 @@ impl Kernel {
 }
 
 impl BusyKernel {
+    pub(crate) fn pid(&self) -> i32 {
+        self.process.pid
+    }
+
     /// Ends once the snapshot has been taken or has failed. If the command ends first, the
     /// snapshot is of the state that it left.
     pub(crate) async fn freeze(&self, frozen: &Frozen, descriptor: OwnedFd) -> Result<(), Refusal> {

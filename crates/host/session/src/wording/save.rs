@@ -8,6 +8,10 @@ pub fn left_out(left_out: &LeftOut) -> String {
         LeftOut::Snapshot { name } => {
             format!("The snapshot '{name:.100}' is not in the save: its process had ended.")
         }
+        LeftOut::FileHistory => {
+            "The files had no history, so restoring a saved snapshot with files=true takes back only what is written after the resume."
+                .to_owned()
+        }
         LeftOut::Files { paths, count } => {
             let mut named: Vec<_> =
                 paths.iter().take(5).map(|path| format!("{path:.200}")).collect();

@@ -106,6 +106,9 @@ pub fn snapshot_error(error: &SnapshotError) -> String {
         SnapshotError::Gone => "its process has ended",
         SnapshotError::CloneDidNotAnswer => "its clone did not answer",
         SnapshotError::CloneDied => "its clone died as it woke",
+        SnapshotError::MapsDevice { path } => {
+            &format!("it maps the memory of the device {path:.200}, which no save can hold")
+        }
         SnapshotError::OtherVersion { theirs, ours } => &format!(
             "its kernel takes version {theirs} of the commands, and this is version {ours}"
         ),
