@@ -6,6 +6,7 @@ mod mesh;
 mod messages;
 mod network;
 mod policy;
+mod session;
 
 #[derive(Clone, Copy)]
 pub struct Target {
@@ -15,7 +16,7 @@ pub struct Target {
     pub read: fn(&[u8]) -> bool,
 }
 
-pub const TARGETS: [Target; 7] = [
+pub const TARGETS: [Target; 8] = [
     Target { name: "drawing", seeds: mesh::seeds, read: mesh::draw },
     Target { name: "frames", seeds: frames::seeds, read: frames::read },
     Target { name: "image", seeds: image::seeds, read: image::read },
@@ -23,6 +24,7 @@ pub const TARGETS: [Target; 7] = [
     Target { name: "messages", seeds: messages::seeds, read: messages::read },
     Target { name: "network", seeds: network::seeds, read: network::read },
     Target { name: "policy", seeds: policy::seeds, read: policy::read },
+    Target { name: "session", seeds: session::seeds, read: session::read },
 ];
 
 fn block_on<T>(work: impl Future<Output = T>) -> T {

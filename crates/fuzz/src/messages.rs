@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde_json::{from_slice, json};
 use takeback_session::{Outcome, Refusal, Restored, wording};
-use takeback_wire::{self as wire, Event, set_aside};
+use takeback_wire::{self as wire, Event, saved, set_aside};
 
 pub(crate) fn seeds() -> Vec<Vec<u8>> {
     let frame = json!({"file": "a", "cell": 1, "line": 2, "function": "f", "excerpt": ""});
@@ -27,6 +27,7 @@ pub(crate) fn seeds() -> Vec<Vec<u8>> {
         json!({"level": "Warning", "text": "a\nb"}),
         json!({"File": {"mode": 420, "modified": {"secs": 1, "nanos": 1}}}),
         json!({"Failed": "a"}),
+        json!({"Put": [[wire::Digest::of(b"a"), 1]]}),
     ];
     messages.map(|message| message.to_string().into_bytes()).into()
 }
@@ -52,6 +53,8 @@ pub(crate) fn read(bytes: &[u8]) -> bool {
         from_slice::<wire::LogLine>(bytes).is_ok(),
         from_slice::<wire::Chunk>(bytes).is_ok(),
         from_slice::<set_aside::Part>(bytes).is_ok(),
+        from_slice::<saved::Message<saved::Summary>>(bytes).is_ok(),
+        from_slice::<saved::Message<saved::Resumed>>(bytes).is_ok(),
     ];
     readers.contains(&true)
 }
