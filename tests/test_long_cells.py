@@ -142,6 +142,16 @@ def test_a_cell_whose_turn_does_not_come_never_runs_and_the_rest_keep_their_orde
     assert agent.run("ran") == "[0, 1, 2, 3, 4]"
 
 
+def test_the_next_reply_of_any_tool_says_once_that_a_cell_has_ended(agent, workspace):
+    run_on(agent, f"{HELD}; 'done'")
+    (workspace / "go").touch()
+    news = "Cell 1 has ended. wait_for_cell gives"
+    eventually(lambda: news in agent.ok("read_file", relpath="go").notes)
+    assert news not in agent.ok("read_file", relpath="go").notes
+    last = agent.ok("wait_for_cell")
+    assert (last.text, last.notes) == ("'done'", "")
+
+
 def test_cancelling_a_wait_leaves_the_cell_alone_and_a_wait_gets_progress(agent, workspace):
     run_on(agent, f"{HELD}; print('epoch 1'); at('end'); 'done'")
     (workspace / "go").touch()

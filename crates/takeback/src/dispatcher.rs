@@ -287,6 +287,10 @@ async fn run(
     };
     let (cells, error_reply) = (Cells::of(session), tool.error_reply);
     let beside = cells.running().filter(|_| tool.session == SessionUse::InTurn);
+    if beside.is_some() {
+        // A cancelled call may have left this set.
+        session.take_look();
+    }
     let reply = match cell {
         Some((execution, running_reply)) => {
             let origin = Origin { tool: tool.name().to_owned(), arguments };
@@ -305,6 +309,9 @@ async fn run(
     let mut notes = Vec::new();
     if let Some(cell) = beside.filter(|_| session.take_look()) {
         notes.push(running::state_before(&cell.execution.status().await));
+    }
+    if tool.session == SessionUse::InTurn {
+        notes.extend(cells.take_news());
     }
     notes.extend(session.take_urgent_notes());
     Ok(cell_reply::with_notes(reply, &notes))

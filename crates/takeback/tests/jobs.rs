@@ -9,8 +9,8 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 use takeback_wire::{
-    BranchInfo, Cell, Channel, Event, Failure, JobId, Link, Node, Operation, Outcome, Output,
-    Request, Restored, Saved, SetAsideFolder, Settings, Side, Started, TRUNK,
+    BranchInfo, Cell, Channel, Event, Failure, JobId, LastCell, Link, Node, Operation, Outcome,
+    Output, Part, Request, Restored, Saved, SetAsideFolder, Settings, Side, Started, TRUNK,
 };
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
@@ -68,6 +68,31 @@ async fn a_job_that_is_sent_twice_runs_once_and_an_undo_leaves_the_tree_whole() 
         steps,
         [(None, Some("n = 0"), ""), (root, Some("n += 1; n"), "1"), (root, Some("n - 1"), "-1")]
     );
+}
+
+#[tokio::test]
+async fn the_guest_knows_what_has_been_read_of_a_detached_cell_and_who_collected_it() {
+    let guest = Guest::start().await;
+    guest.start_waiting_cell(1, "6 * 7").await;
+    let detach = |job| [Request::Detach { job, origin: json!("ours") }];
+    assert!(answer::<bool>(guest.ask(&detach(1)).await).await);
+    for expected in ["waiting", ""] {
+        let part: Part = answer(guest.ask(&[Request::Read { job: 1 }]).await).await;
+        assert_eq!((&*part.text, part.status.number), (expected, Some(1)));
+    }
+    // As from another host, whose own queue was free.
+    let _behind = guest.begin(2, cell("'never'")).await;
+    assert!(!answer::<bool>(guest.ask(&detach(2)).await).await);
+
+    std::fs::write(guest.workspace.path().join("go"), "").unwrap();
+    assert_eq!(guest.outcome(1).await.text, "42");
+    for is_first in [true, false] {
+        let last: LastCell = answer(guest.ask(&[Request::LastCell { branch: TRUNK }]).await).await;
+        assert_eq!((last.job, last.origin), (1, is_first.then(|| json!("ours"))));
+        assert_eq!(answer::<bool>(guest.ask(&[Request::Collect { job: 1 }]).await).await, is_first);
+    }
+    let tree: Vec<Node> = answer(guest.ask(&[Request::Tree]).await).await;
+    assert_eq!(Vec::from_iter(tree.iter().map(|node| &*node.output)), ["waiting\n42"]);
 }
 
 /// With no walls around it. It ends all that it started when its input closes.
@@ -130,7 +155,12 @@ impl Guest {
     /// Closes its channel once the cell is running.
     async fn start_waiting_cell(&self, job: JobId, then: &str) {
         let mut channel = self.begin(job, cell(&format!("{WAIT_FOR_GO}{then}"))).await;
-        while !matches!(next::<Outcome>(&mut channel).await, Event::Output(Output::Stream { .. })) {
+        loop {
+            if let Event::Output(Output::Stream { text, .. }) = next::<Outcome>(&mut channel).await
+                && text.ends_with('\n')
+            {
+                break;
+            }
         }
     }
 

@@ -14,6 +14,8 @@ use crate::sandbox::Sandbox;
 const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(60);
 /// Nearly always enough for a cell to get its number.
 const BEGINNING_TIMEOUT: Duration = Duration::from_secs(1);
+/// Of the output that replies have given, how much the tree of states keeps too.
+const MAX_KEPT_BYTES: usize = 64 << 10;
 
 /// False if the job is still behind another host's cell, in which case it never runs.
 pub(crate) async fn detach(sandbox: &Sandbox, id: JobId, origin: Value) -> Result<bool, Refusal> {
@@ -37,6 +39,13 @@ pub(crate) fn read(sandbox: &Sandbox, id: JobId) -> Result<Part, Refusal> {
     // What comes after the cell's end belongs to the next one.
     let output = job.output.borrow().upgrade().filter(|_| !job.log.is_complete());
     let (text, images) = output.map(|output| output.take_part()).unwrap_or_default();
+    let mut kept = job.read_so_far.borrow_mut();
+    if !text.is_empty() && kept.len() < MAX_KEPT_BYTES {
+        kept.extend([text.as_str(), "\n"]);
+        if kept.len() >= MAX_KEPT_BYTES {
+            kept.push_str("[… Later output may be left out, up to the last reply. …]\n");
+        }
+    }
     Ok(Part { text, images, status: job.status() })
 }
 

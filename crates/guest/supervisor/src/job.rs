@@ -33,6 +33,8 @@ pub(crate) struct Job {
     pub if_unread: RefCell<Vec<Note>>,
     /// Where its cell prints, once that has begun.
     pub output: RefCell<Weak<Collector>>,
+    /// The start of what has been taken from there while the cell ran, for the tree of states.
+    pub read_so_far: RefCell<String>,
     /// What its host said of it, if it has been detached.
     pub origin: RefCell<Option<Value>>,
     pub is_collected: Cell<bool>,
@@ -153,6 +155,7 @@ impl Jobs {
             cancelled: CancellationToken::new(),
             if_unread: RefCell::default(),
             output: RefCell::default(),
+            read_so_far: RefCell::default(),
             origin: RefCell::default(),
             is_collected: Cell::new(false),
             was_interrupted: Cell::new(false),

@@ -41,6 +41,8 @@ pub(crate) struct LongCell {
     running_reply: RunningReply,
     reply: watch::Sender<Option<Reply>>,
     is_collected: AtomicBool,
+    /// Whether a reply of another tool has said that it has ended.
+    is_announced: AtomicBool,
 }
 
 /// The call that started a cell. Its arguments are kept only where there is a policy to judge them.
@@ -181,6 +183,17 @@ impl Cells {
         Ok(self.with_unread(reply).await)
     }
 
+    /// Says once of each cell that it has ended while nobody was waiting for it.
+    pub(crate) fn take_news(&self) -> Vec<String> {
+        let news = |cell: &Arc<LongCell>| {
+            let number = cell_reply::number(cell.reply.borrow().as_ref()?);
+            let is_known = cell.is_collected.load(Ordering::Relaxed)
+                || cell.is_announced.swap(true, Ordering::Relaxed);
+            (!is_known).then(|| running::has_ended(number))
+        };
+        lock(&self.unread).iter().filter_map(news).collect()
+    }
+
     /// The one that runs on after its reply, if any does.
     pub(crate) fn running(&self) -> Option<Arc<LongCell>> {
         lock(&self.last).clone().filter(|cell| cell.is_running())
@@ -281,8 +294,8 @@ impl LongCell {
         origin: Origin,
         running_reply: RunningReply,
     ) -> Arc<Self> {
-        let (reply, is_collected) = Default::default();
-        Arc::new(Self { execution, origin, running_reply, reply, is_collected })
+        let (reply, is_collected, is_announced) = Default::default();
+        Arc::new(Self { execution, origin, running_reply, reply, is_collected, is_announced })
     }
 
     pub(crate) fn is_running(&self) -> bool {

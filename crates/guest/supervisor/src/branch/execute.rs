@@ -307,7 +307,7 @@ impl Branch {
             branch: job.branch,
             job: job.id,
             code: code.map(str::to_owned),
-            output: outcome.text.clone(),
+            output: job.read_so_far.borrow().clone() + &outcome.text,
             failed: outcome.failure.is_some(),
             duration: job.began.get().elapsed(),
         });

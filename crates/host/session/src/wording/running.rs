@@ -32,6 +32,10 @@ pub fn state_before(status: &CellStatus) -> String {
     }
 }
 
+pub fn has_ended(number: Option<u32>) -> String {
+    format!("{} has ended. wait_for_cell gives the rest of its reply.", name(number))
+}
+
 /// How a sentence about this cell begins.
 pub fn name(number: Option<u32>) -> String {
     number.map_or("The last cell".to_owned(), |number| format!("Cell {number}"))

@@ -104,7 +104,7 @@ pub(crate) async fn state(
     state["undo_steps"] = json!(history.undo_steps);
     state["state"] = json!(takeback_session::wording::label(history.label));
     state["running"] = Value::Null;
-    if let Some(cell) = running {
+    if let Some(cell) = running.filter(|cell| cell.is_running()) {
         let status = cell.execution.status().await;
         state["running"] = json!({
             "cell": status.number,
