@@ -219,6 +219,8 @@ def test_over_http_another_connection_collects_a_cell_that_kept_its_session_aliv
     with server.connect() as agent:
         assert agent.ok("session_state").json["running"]["cell"] == 1
         assert server.request("PUT", "/files/go", content=b"").is_success
+        # Its reply waits on the server, even once the session has been idle for too long.
+        eventually(lambda: server.metrics()["sandboxes"] == 0)
         assert agent.ok("wait_for_cell").text == "'done'"
 
 
