@@ -148,6 +148,20 @@ def test_branches_run_at_the_same_time_and_share_only_files(agent):
     assert [agent.run("data[0]", session=each) for each in ["", *branches]] == list("012345678")
 
 
+def test_a_crash_does_not_end_a_branch_that_is_waking_from_its_snapshot(agent):
+    for number in range(20):
+        agent.run(f"import os; x = {number}")
+        branches = [agent.ok("fork_session").json["session"] for _ in range(3)]
+        calls = [
+            agent.start("execute_ipython_cell", code="os._exit(1)", session=session)
+            for session in (*branches, "default")
+        ]
+        for call in calls:
+            assert call.result().text.endswith(f"State restored to after cell {number + 1}.")
+        for branch in branches:
+            agent.ok("close_session", session=branch)
+
+
 def test_a_branch_starts_from_a_snapshot_and_can_be_closed_mid_cell(agent, workspace):
     agent.run("x = 1")
     agent.ok("save_snapshot", name="s")

@@ -21,7 +21,15 @@ pub(super) struct Processes {
     frozen: RefCell<HashSet<i32>>,
     /// A clone can die before we have read its pid.
     unclaimed: RefCell<VecDeque<(i32, WaitStatus, Instant)>>,
+    /// How many [`Birth`]s there are.
+    births: Cell<usize>,
+    /// Those that were not ended with their kernel, as each may be another's clone.
+    spared: RefCell<Vec<Process>>,
 }
+
+/// Lives from asking a snapshot for a clone until that is tracked. Meanwhile the clone looks like a
+/// child of the kernel that took the snapshot, or like a daemon.
+pub(super) struct Birth<'a>(&'a Processes);
 
 /// A kernel's process. It leads a session, by which its children are known.
 #[derive(Default)]
@@ -82,6 +90,16 @@ impl Processes {
             }
         });
         Ok(processes)
+    }
+
+    pub(super) fn expect_birth(&self) -> Birth<'_> {
+        self.births.update(|count| count + 1);
+        Birth(self)
+    }
+
+    /// Whether it may turn out to be a kernel, once a snapshot has said so.
+    pub(super) fn may_be_newborn(&self, process: &Process) -> bool {
+        self.births.get() > 0 && process.may_be_clone()
     }
 
     /// `born_after` tells this process from an earlier one with the same pid.
@@ -161,9 +179,14 @@ impl Processes {
         kernel.is_killed.set(true);
         let ended = self.end_where(
             |process| {
-                process.pid != kernel.pid
-                    && (process.session == kernel.pid
-                        || process.kernel.map_or(with_daemons, |owner| owner == kernel.pid))
+                let is_doomed = !process.is_kernel()
+                    && (process.belongs_to(Some(kernel.pid))
+                        || (with_daemons && process.belongs_to(None)));
+                if is_doomed && self.may_be_newborn(process) {
+                    self.spared.borrow_mut().push(process.clone());
+                    return false;
+                }
+                is_doomed
             },
             || kernel.signal(Signal::KILL),
         );
@@ -223,6 +246,20 @@ impl Processes {
     }
 }
 
+impl Drop for Birth<'_> {
+    fn drop(&mut self) {
+        let processes = self.0;
+        processes.births.update(|count| count - 1);
+        if processes.births.get() == 0 && !processes.spared.borrow().is_empty() {
+            let spared = processes.spared.take();
+            let is_spared = |process: &Process| {
+                spared.iter().any(|it| (it.pid, it.started) == (process.pid, process.started))
+            };
+            processes.end_where(|process| is_spared(process) && !process.is_kernel(), || {});
+        }
+    }
+}
+
 impl Tracked {
     pub(super) fn status(&self) -> Option<WaitStatus> {
         *self.status.borrow()
@@ -256,14 +293,24 @@ impl Tracked {
 }
 
 impl Process {
+    /// `owner` is a kernel, or None for the daemons. A new clone has yet to leave the session of
+    /// the kernel that took its snapshot, and is no part of that one for all that.
+    pub(super) fn belongs_to(&self, owner: Option<i32>) -> bool {
+        self.kernel == owner || (Some(self.session) == owner && !self.is_kernel())
+    }
+
     /// A snapshot or a clone looks like this until the supervisor has been told its pid.
     pub(super) fn may_be_clone(&self) -> bool {
-        self.is_top_level && self.kernel != Some(self.pid) && self.name.starts_with("takeback-")
+        self.is_top_level && !self.is_kernel() && self.name.starts_with("takeback-")
     }
 
     /// True until it has been waited for.
     pub(super) fn exists(&self) -> bool {
         stat(self.pid).is_some_and(|stat| stat.starttime == self.started)
+    }
+
+    fn is_kernel(&self) -> bool {
+        self.kernel == Some(self.pid)
     }
 }
 

@@ -188,16 +188,24 @@ impl Watchdog {
         for holder in &mut holders {
             holder.growth = sampler.growth.get(&holder.pid).copied().unwrap_or_default();
         }
-        let hidden = holders.iter().map(|holder| holder.usage.resident).max();
+        let largest = holders.iter().map(|holder| holder.usage.resident).max().unwrap_or(0);
         let mut unowned = Holder::new(0, Role::Pinned);
         unowned.usage.add(segment_bytes);
+        // Whoever shares them unseen, all the pages of one process are in use.
+        unowned.usage.proportional += largest.saturating_sub(memory::total(&holders));
         holders.push(unowned);
-        sampler.correct(
-            earlier,
-            memory::total(&holders),
-            hidden.filter(|_| !is_exact).unwrap_or(0),
-        );
+        sampler.correct(earlier, memory::total(&holders), if is_exact { 0 } else { largest });
         (holders, is_exact)
+    }
+
+    /// Until one has exited, its share of the pages hides them from a measure.
+    async fn wait_for_dropped_snapshots(&self) {
+        let began = Instant::now();
+        while self.freezer.all().len() < self.processes.frozen_pids().len()
+            && began.elapsed() < REPORT_DEADLINE
+        {
+            sleep(Duration::from_millis(2)).await;
+        }
     }
 
     fn snapshots(&self) -> Vec<Holder> {
@@ -222,13 +230,15 @@ impl Watchdog {
             // From here on it starts no process, and no snapshot.
             kernel.signal(Signal::STOP);
         }
-        let is_member = |each: &Process| each.kernel == owner || Some(each.session) == owner;
+        let is_member = |each: &Process| each.belongs_to(owner);
         let members = || self.processes.running().into_iter().filter(is_member);
         // The snapshot of a cell that has been answered must get its moment to report.
         let clones: Vec<_> = members().filter(Process::may_be_clone).map(|it| it.pid).collect();
         let began = Instant::now();
         let is_doomed = |each: &Process| {
-            is_member(each) && (clones != [each.pid] || began.elapsed() > REPORT_DEADLINE)
+            is_member(each)
+                && !self.processes.may_be_newborn(each)
+                && (clones != [each.pid] || began.elapsed() > REPORT_DEADLINE)
         };
         let ended = self.processes.end_where(is_doomed, || {});
         if let Some(kernel) = &kernel {
@@ -259,6 +269,7 @@ impl Watch<'_> {
                 if let Some(after) = after {
                     let _ = after.ready().await;
                 }
+                watchdog.wait_for_dropped_snapshots().await;
                 watchdog.enforce().await;
             }
         }

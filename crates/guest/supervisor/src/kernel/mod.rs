@@ -126,9 +126,11 @@ impl Kernel {
                 context.watchdog.wait_for_room().await;
                 let ([control, their_control], [reader, writer]) = plumbing()?;
                 let (request, before) = (blame.request(wake, ready.pid), Instant::now());
+                let birth = context.processes.expect_birth();
                 let pid = frozen.wake(&request, [their_control.as_fd(), writer.as_fd()]).await?;
                 drop((their_control, writer));
                 let process = context.processes.track_kernel(pid, before);
+                drop(birth);
                 let mut kernel = Self::adopt(context, process, control, reader, output.clone())?;
                 let (stack, is_background) = (&blame.stack, blame.is_background);
                 match kernel.greet(&Greeting { seed, list_names, stack, is_background }).await? {

@@ -72,7 +72,8 @@ impl Sampler {
         hidden: u64,
     ) {
         self.bound = total + hidden + self.bound.saturating_sub(bound);
-        for (pid, then) in growth.into_iter().filter(|_| total <= self.limits.memory_bytes) {
+        let is_within = total + hidden <= self.limits.memory_bytes;
+        for (pid, then) in growth.into_iter().filter(|_| is_within) {
             self.growth.entry(pid).and_modify(|now| {
                 *now =
                     Growth { net: now.net - then.net, gross: now.gross.saturating_sub(then.gross) };
