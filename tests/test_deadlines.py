@@ -73,6 +73,32 @@ def test_a_silent_sandbox_is_ended_though_the_client_gives_up_on_each_call_soone
     assert agent.run("open('kept.txt').read()") == "'kept'"
 
 
+def test_an_interrupt_that_comes_before_the_cell_has_begun_is_not_lost(agent):
+    agent.run(
+        "import time; link, background = get_ipython().link, get_ipython().background\n"
+        "def receive_slowly():\n"
+        "    del link.receive; command = link.receive()\n"
+        "    while not background.was_interrupted: time.sleep(0.001)\n"
+        "    return command\n"
+        "link.receive = receive_slowly"
+    )
+    text = agent.fail("while True: time.sleep(0.01)", timeout=0.1)
+    assert text.endswith("Timed out: the cell was interrupted after 0.1 s.")
+
+
+def test_a_branch_that_is_closed_while_it_wakes_leaves_the_snapshot_usable(agent):
+    agent.run("import os; kept = 1")
+    branch = agent.ok("fork_session").json["session"]
+    with stopped(agent.find(lambda each: each.name() == "takeback-frozen")):
+        crash = agent.start("execute_ipython_cell", code="os._exit(1)", session=branch)
+        eventually(lambda: len(agent.kernels()) == 1)
+        agent.ok("close_session", session=branch)
+        assert crash.result().is_error
+    for _ in range(2):
+        assert agent.crash().endswith("State restored to after cell 1.")
+    assert agent.run("kept") == "1"
+
+
 def test_taking_back_very_many_files_has_no_deadline(launch, workspace):
     agent = launch("--heartbeat-timeout", HEARTBEAT)
     agent.run("import os; kept = 1")

@@ -8,17 +8,22 @@ import select
 import selectors
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from types import FrameType
 from typing import Any, TypeVar
+
+from .link import Link
 
 T = TypeVar("T")
 
 
 class Background:
-    def __init__(self, control: int) -> None:
+    def __init__(self, link: Link) -> None:
+        control = link.control.fileno()
         selector = selectors.EpollSelector()
         self.loop: Any = asyncio.SelectorEventLoop(selector)
         self.was_interrupted = False
-        self._control = control
+        self._has_missed_interrupt = False
+        self._link, self._control = link, control
         self._events = select.poll()
         self._events.register(control, select.POLLIN)
         self._events.register(selector.fileno(), select.POLLIN)
@@ -55,7 +60,15 @@ class Background:
         self.was_interrupted = False
         self._listen_for_interrupts()
         asyncio._set_running_loop(self.loop)
-        self.in_user_code = True
+        try:
+            self.in_user_code = True
+            if self._has_missed_interrupt:
+                # Only the supervisor knows which command it was for, and repeats one for this.
+                self._has_missed_interrupt = False
+                self._link.send({"event": "missed_interrupt"})
+        except BaseException:
+            self.__exit__()
+            raise
 
     def __exit__(self, *error: object) -> None:
         self.in_user_code = False
@@ -92,13 +105,17 @@ class Background:
         # `signal.signal` would also look both handlers up in an enum, by way of two exceptions.
         _signal.signal(_signal.SIGINT, self._interrupt)
 
-    def _interrupt(self, number: int, frame: object) -> None:
+    def _interrupt(self, number: int, frame: FrameType | None) -> None:
+        if frame and frame.f_code is Background.__exit__.__code__:
+            return
         self.was_interrupted = True
         in_task = asyncio.current_task(self.loop) is not None
         if self.cell and not in_task:
             self.loop.call_soon_threadsafe(self.cell.cancel)
         elif self.in_user_code or in_task:
             raise KeyboardInterrupt
+        else:
+            self._has_missed_interrupt = True
 
     def _allow_blocking_runs(self) -> None:
         """Lets a cell that does not await call ``asyncio.run``, which Jupyter refuses."""

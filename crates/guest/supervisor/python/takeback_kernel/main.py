@@ -34,7 +34,7 @@ def main(control: int) -> None:
 class Kernel:
     def __init__(self, link: Link) -> None:
         self.link = link
-        self.background = Background(link.control.fileno())
+        self.background = Background(link)
         self.shell = Shell.start(link, self.background)
         self.pid = _getpid()
         self.has_rehearsed = self.is_learning = False

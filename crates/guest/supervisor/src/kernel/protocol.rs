@@ -76,6 +76,8 @@ pub(super) enum Message {
     Output {
         output: Output,
     },
+    /// An interrupt came before the command began, and may have been meant for the one before.
+    MissedInterrupt,
     Done(Done),
 }
 

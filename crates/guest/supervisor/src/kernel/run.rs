@@ -78,6 +78,9 @@ impl Kernel {
                             false => Ending::Done { done, timeout },
                         };
                     }
+                    Some((Message::MissedInterrupt, _)) if interrupted || is_cancelled => {
+                        self.interrupt(started);
+                    }
                     Some(_) => {}
                     None if is_cancelled => return Ending::Cancelled(None),
                     None => return Ending::Died,
