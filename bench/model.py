@@ -114,7 +114,8 @@ class Walk:
         self.taken_back(session, "__import__('time').sleep(99)", timeout=0.02, on_error="rollback")
 
     def hang(self, session: Session) -> None:
-        self.taken_back(session, "sum(range(10**13))", timeout=0.02)
+        """The timeout may come before the call that ignores it."""
+        self.taken_back(session, "sum(range(10**13))", timeout=0.02, on_error="rollback")
 
     def cancel(self, session: Session) -> None:
         self.calls += 1

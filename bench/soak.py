@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterator
 from random import Random
 
+import psutil
+
 from .background import FLAGS, BackgroundWalk
 from .client import Agent
 from .measure import table, takeback
@@ -42,10 +44,15 @@ def come_to_rest(walk: Walk) -> None:
         walk.cell(session)
 
 
+def is_leaving(process: psutil.Process) -> bool:
+    """A snapshot that stays is asleep."""
+    return process.name() == "takeback-frozen" and process.status() != psutil.STATUS_SLEEPING
+
+
 def resources(agent: Agent) -> tuple[int, int, int, int]:
     # Dropped snapshots exit in their own time.
     count = 0
-    while count != (count := len(agent.processes())):
+    while count != (count := len(agent.processes())) or agent.find(is_leaving):
         time.sleep(1)
     processes = agent.processes()
     memory = [each.memory_full_info().pss >> 10 for each in processes]

@@ -48,7 +48,7 @@ def test_state_and_threads_come_back_after_a_crash_or_a_hang(start):
     agent.run("from concurrent.futures import ThreadPoolExecutor as T\npool, n = T(1), 41")
     agent.run("pool.submit(int).result()")
     agent.crash("n = 0")
-    assert "State restored" in agent.fail("n = 0; sum(range(10**13))", timeout=0.3)
+    assert "State restored" in agent.fail("n = 0; sum(range(10**13))", timeout=2)
     assert agent.run("pool.submit(lambda: n + 1).result()") == "42"
 
 

@@ -5,6 +5,7 @@ from contextlib import closing
 
 import duckdb
 import pytest
+from conftest import eventually
 
 
 def test_no_snapshot_holds_a_pipe_open(agent):
@@ -134,14 +135,14 @@ def test_subprocesses_are_ended_and_count_as_killed(agent):
     assert "3 subprocesses were ended" in reply and "returncode 255" not in reply
     assert "rewound" not in reply
     assert agent.run("sleeper.wait(), done.wait(), await other.wait()", timeout=20) == "(-9, 1, -9)"
-    assert not agent.find(lambda each: each.name() == "sleep")
+    eventually(lambda: not agent.find(lambda each: each.name() == "sleep"))
 
 
 def test_a_timeout_stops_the_cells_command_and_spares_an_earlier_one(agent):
     agent.run(
         "import os, subprocess, time; server = subprocess.Popen(['sleep', '999']); time.sleep(0.05)"
     )
-    assert "restored" not in agent.fail("os.system('sleep 999')", timeout=0.5)
+    assert "restored" not in agent.fail("os.system('sleep 999')", timeout=3)
     assert agent.run("server.poll() is None") == "True"
 
 

@@ -120,7 +120,9 @@ def test_a_default_workspace_is_kept_only_if_it_holds_files(data):
         server = stdio([BINARY, "mcp", "--python", sys.executable], {"XDG_DATA_HOME": str(data)})
         with connect(server) as agent:
             agent.run(code)
-    subprocess.run([BINARY, "cleanup"], env={**os.environ, "XDG_DATA_HOME": data}, check=True)
+    # With no Docker in reach, since another test may have left a container there to be cleaned up.
+    environment = {**os.environ, "XDG_DATA_HOME": data, "PATH": "/nowhere"}
+    subprocess.run([BINARY, "cleanup"], env=environment, check=True)
     [kept] = filter(Path.is_dir, (data / "takeback/workspaces").iterdir())
     assert (kept / "result.txt").read_text() == "1\n"
     eventually(lambda: not os.listdir(data / "takeback/scratch"))

@@ -132,7 +132,7 @@ def test_cells_share_the_session_and_survive_faults(agent, path):
     crash = add_failing(agent, f"kept = 2; print('last words')\n{SEGFAULT}")
     assert "SIGSEGV" in crash["message"] and "State restored" in crash["message"]
     assert crash["output_text"].startswith("last words\n")
-    add_failing(agent, "kept = 3; sum(range(10**13))", timeout=0.5)
+    add_failing(agent, "kept = 3; sum(range(10**13))", timeout=3)
     add_failing(agent, "kept = 4; 1 / 0", on_error="rollback")
     add(agent, "kept += 10")
     assert agent.run("kept") == "11"

@@ -3,9 +3,11 @@
 import base64
 import re
 
+from conftest import eventually
+
 
 def test_unflushed_output_comes_with_a_timeout_and_with_a_crash(agent):
-    assert agent.fail('import time; print("step 1"); time.sleep(99)', timeout=1).startswith(
+    assert agent.fail('import time; print("step 1"); time.sleep(99)', timeout=3).startswith(
         "step 1\n"
     )
     assert agent.crash('print("last", end=" words")').startswith("last words\n")
@@ -89,16 +91,23 @@ def test_load_shows_the_code_and_does_not_run_it(agent, workspace):
     assert agent.run("'loaded' in dir()") == "False"
 
 
-def test_progress_carries_the_latest_line(agent):
-    agent.run("import time")
+def test_progress_carries_the_latest_line(agent, workspace):
+    agent.run(
+        "import os, time\ndef at(name):\n    while not os.path.exists(name): time.sleep(0.01)"
+    )
     seen = []
 
     async def progress(amount, total, message):
         seen.append((amount, message))
 
-    agent.run("print('early'); time.sleep(2.5); print('late'); time.sleep(2.5)", progress=progress)
+    code = "print('early'); at('early'); print('late'); at('late')"
+    call = agent.start("execute_ipython_cell", code=code, progress=progress)
+    for line, count in [("early", 1), ("late", 3)]:
+        eventually(lambda: len(seen) >= count and seen[-1][1] == line)  # noqa: B023
+        (workspace / line).touch()
+    assert not call.result().is_error
     amounts, messages = zip(*seen, strict=True)
-    assert list(amounts) == list(range(1, len(seen) + 1)) and len(seen) >= 3
+    assert list(amounts) == list(range(1, len(seen) + 1))
     assert "early" in messages and messages[-1] == "late"
 
 

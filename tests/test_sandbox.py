@@ -149,7 +149,8 @@ def test_a_container_is_unprivileged_and_goes_with_its_server(launch, image):
     subprocess.run([BINARY, "cleanup"], check=True)
     assert agent.run("1") == "1"
     for process in agent.processes():
-        process.kill()
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
     eventually(lambda: not docker("ps", "--all", "--quiet", f"--filter=name={container}"))
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -26,7 +27,10 @@ def begin_waiting(server, agent, before="", after="", token="", **arguments):
 
 def kill_sandboxes(server):
     """Kills the supervisor of each sandbox that this server started."""
-    supervisors = [each for each in server.processes() if each.cmdline()[1:] == ["supervisor"]]
+    supervisors = []
+    for each in server.processes():
+        with suppress(psutil.NoSuchProcess):
+            supervisors += [each] if each.cmdline()[1:] == ["supervisor"] else []
     assert supervisors
     for supervisor in supervisors:
         supervisor.kill()
@@ -156,13 +160,18 @@ def test_tokens_are_changed_without_a_restart(serve, token_file):
     server = serve("--token-file", token_file)
     server.request("POST", "/files/a", ADA, content=b"hers")
 
-    token_file.write_text("ada:her-second-long-token\n")
+    def replace(text):
+        """In one step, since the server takes an empty file for one with no tokens."""
+        token_file.with_name("new").write_text(text)
+        token_file.with_name("new").replace(token_file)
+
+    replace("ada:her-second-long-token\n")
     eventually(lambda: server.request("GET", "/metrics", ADA).status_code == 401)
     assert server.request("GET", "/metrics", BO).status_code == 401
-    token_file.write_text("a mistake\n")
+    replace("a mistake\n")
     eventually(lambda: "line 1" in server.log)
     assert server.request("GET", "/files/a", "her-second-long-token").text == "hers"
-    token_file.write_text("# nobody\n")
+    replace("# nobody\n")
     eventually(
         lambda: server.request("GET", "/metrics", "her-second-long-token").status_code == 401
     )

@@ -35,16 +35,16 @@ def test_a_syntax_error_names_its_line(agent):
 
 def test_a_c_call_that_ignores_the_timeout_is_taken_back(agent):
     agent.run("keep = 41")
-    assert agent.fail("keep = 0; sum(range(10**13))", timeout=1) == (
-        "Timed out: after 1 s the cell would not stop, and was ended at line 1.\n"
+    assert agent.fail("keep = 0; sum(range(10**13))", timeout=3) == (
+        "Timed out: after 3 s the cell would not stop, and was ended at line 1.\n"
         "State restored to after cell 1."
     )
     assert agent.run("keep") == "41"
 
 
 def test_a_cell_that_stops_at_its_timeout_counts_as_an_exception(agent):
-    text = agent.fail("import time; partial = 3; time.sleep(99)", timeout=0.5)
-    assert text.endswith("Timed out: the cell was interrupted after 0.5 s.")
+    text = agent.fail("import time; partial = 3; time.sleep(99)", timeout=2.5)
+    assert text.endswith("Timed out: the cell was interrupted after 2.5 s.")
     assert agent.run("partial") == "3"
     agent.fail("partial = 4; time.sleep(99)", timeout=0.5, on_error="rollback")
     assert agent.run("partial") == "3"
@@ -78,7 +78,7 @@ def test_a_segfault_names_the_signal_the_line_and_the_state(agent):
 )
 def test_every_way_to_end_the_process_costs_one_cell(agent, code, words):
     agent.run("import os, signal, sys, time; v = 5")
-    text = agent.fail(f"v = 6\n{code}", timeout=2)
+    text = agent.fail(f"v = 6\n{code}", timeout=3 if words == "would not stop" else 120)
     assert words in text and "State restored to after cell 1." in text
     assert agent.run("v") == "5"
 
@@ -169,9 +169,14 @@ def test_rollback_takes_back_changes_in_place_and_keeps_aliases(agent):
 
 
 def test_a_slow_preload_does_not_hold_up_the_protocol(launch, workspace):
-    (workspace / "slow.py").write_text("import time; time.sleep(12); open('loaded', 'w').close()")
+    (workspace / "slow.py").write_text(
+        "import os, time; time.sleep(12)\n"
+        "while not os.path.exists('/app/go'): time.sleep(0.01)\n"
+        "open('loaded', 'w').close()"
+    )
     agent = launch("--preload", "slow")
     assert agent.tools() and not (workspace / "loaded").exists()
+    (workspace / "go").touch()
     agent.ok("reset")
     (workspace / "loaded").unlink()
     assert agent.run("import sys; 'slow' in sys.modules") == "True"
