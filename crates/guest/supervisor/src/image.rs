@@ -32,9 +32,11 @@ pub(crate) async fn save(
 ) -> Result<Vec<u8>, ImageError> {
     let (ours, theirs) = UnixStream::pair()?;
     let _ = rustix::net::sockopt::set_socket_send_buffer_size(&theirs, 4 << 20);
+    let birth = context.processes.expect_birth();
     let pid = frozen.export(theirs.as_fd()).await?;
     drop(theirs);
     let _clone = context.freezer.stand_in(pid)?;
+    drop(birth);
     let here = surroundings(&context.settings);
     on_a_thread(move || {
         for process in [None, rustix::process::Pid::from_raw(pid)] {

@@ -47,7 +47,10 @@ pub(crate) async fn blockers(pid: i32, could_sleep: bool) -> Vec<i32> {
         tokio::time::sleep(Duration::from_millis(50)).await;
         let now = look();
         let waits = |tid: &i32| Some(now.get(tid)?.1.saturating_sub(first.get(tid)?.1));
-        let never_waits = |tid: &i32| *tid != pid && now[tid].0 && waits(tid) == Some(0);
+        // A page fault or a stop signal counts as a wait too.
+        let few = waits(&pid).unwrap_or(0) / 10;
+        let never_waits =
+            |tid: &i32| *tid != pid && now[tid].0 && waits(tid).is_some_and(|count| count <= few);
         running = now.keys().copied().filter(never_waits).collect();
         match waits(&pid).unwrap_or(0) {
             _ if running.is_empty() && !could_sleep => return vec![pid],
