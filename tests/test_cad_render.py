@@ -5,6 +5,7 @@ import io
 from collections import Counter
 from xml.etree import ElementTree
 
+import pytest
 from PIL import Image
 
 L_BRACKET = "show(Box(60, 40, 10, align=Align.MIN) + Box(10, 40, 40, align=Align.MIN), 'bracket')"
@@ -82,16 +83,26 @@ def test_sketches_curves_and_far_or_tiny_parts_are_drawn(cad):
     assert "the shape is empty" in cad.error("render_view")
 
 
-def test_both_formats_are_returned_and_saved(cad):
+def test_both_formats_are_saved_and_the_png_is_shown(cad):
     cad.execute(L_BRACKET.replace("'bracket'", "'<b>, & c:d'"))
     reply = cad.ok("render_view", format="BOTH", save_to="views/l.png")
-    assert [image.mime_type for image in reply.images] == ["image/png", "image/svg+xml"]
-    for image, name in zip(reply.images, ("l.png", "l.svg"), strict=True):
-        assert (cad.workspace / "views" / name).read_bytes() == base64.b64decode(image.data)
+    (image,) = reply.images
+    assert (cad.workspace / "views/l.png").read_bytes() == base64.b64decode(image.data)
+    for name in ("l.png", "l.svg"):
         assert f"Saved to {cad.workspace}/views/{name}" in reply.text
     drawing = ElementTree.parse(cad.workspace / "views/l.svg").getroot()
     assert {"hidden", "visible"} <= {element.get("class") for element in drawing}
     assert {"<b>, & c:d", "X 60"} <= {element.text for element in drawing}
+
+
+@pytest.mark.parametrize("save_to", ["", "only/drawing"])
+def test_an_svg_is_a_file_and_its_picture_a_png(cad, save_to):
+    cad.execute(L_BRACKET)
+    reply = cad.ok("render_view", format="svg", save_to=save_to)
+    assert [image.mime_type for image in reply.images] == ["image/png"]
+    path = reply.text.rpartition("Saved to ")[2].removeprefix("/app/")
+    assert path.endswith(".svg") and reply.text.count("Saved to") == 1
+    assert ElementTree.parse(cad.workspace / path).getroot().tag.endswith("svg")
 
 
 def test_a_render_that_times_out_fails_alone(cad):

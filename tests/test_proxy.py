@@ -107,8 +107,9 @@ def test_a_person_is_asked_through_the_client(proxy, mode):
     with proxy.connect(mode=mode, elicitation_callback=person) as agent:
         replies = [agent.call("pay", amount=5).text for _ in range(4)]
         assert agent.ok("greet").text == "hello Ada"
-    assert replies[:3] == ["paid 5", *["Policy denied: a person declined this call."] * 2]
-    assert "takeback approvals approve" in replies[3]
+    assert replies[:2] == ["paid 5", "Policy denied: a person declined this call."]
+    assert replies[2].startswith("Policy denied: the client declined")
+    assert all("takeback approvals approve" in each for each in replies[2:])
     assert person.questions[0].endswith("Arguments:\n  amount: 5")
     assert proxy.received() == ["pay 5"]
 

@@ -56,7 +56,7 @@ pub(crate) fn run() -> anyhow::Result<ExitCode> {
     let command = match command {
         Some(command) => command,
         None if std::io::stdin().is_terminal() => {
-            Cli::command().print_help()?;
+            println!("{}", Cli::command().render_help().ansi().to_string().trim_end());
             return Ok(ExitCode::from(2));
         }
         None => Command::Mcp(Box::new(options)),
@@ -66,7 +66,7 @@ pub(crate) fn run() -> anyhow::Result<ExitCode> {
             // Straight to a closed pipe, the generator would panic.
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "takeback", &mut script);
-            std::io::Write::write_all(&mut std::io::stdout(), &script)?;
+            println!("{}", String::from_utf8_lossy(&script).trim_end());
         }
         Command::Demo(options) => {
             // A wrong flag ends here with its usage, and not in a server that fails to start.

@@ -22,7 +22,7 @@ use crate::magic::Magic;
 use crate::policy::{Judged, PendingCall};
 use crate::tools::long_cell::{self, Cells, LongCell, Origin, TaskCall};
 use crate::tools::{
-    Admit, AdmitAs, Call, Reply, SessionUse, Tool, Toolbox, UnknownTool, Wait, Work, cell_reply,
+    Admit, AdmitAs, Call, Reply, SessionUse, Tool, Toolbox, UnknownTool, Wait, Work,
 };
 
 /// Serves one grant.
@@ -49,6 +49,8 @@ pub(crate) struct Client {
     pub wait: Option<Duration>,
     /// Set if it takes tasks, which then stand in for `wait` above. Fired to ask for one.
     pub task: Option<CancellationToken>,
+    /// The most text that it passes on in one reply.
+    pub max_page: Option<usize>,
 }
 
 /// Gives `None` if no answer came.
@@ -85,6 +87,7 @@ impl Dispatcher {
     ) -> Result<Reply, NotRun> {
         // Models often send null for an argument that they mean to leave out.
         arguments.retain(|_, value| !value.is_null());
+        self.app.toolbox.find(name).iter().for_each(|tool| tool.tighten(&mut arguments));
         // Only a policy or an audit log reads these, and code can be large.
         let given = self.app.guard.as_ref().map(|_| arguments.clone()).unwrap_or_default();
         let judged = self.app.toolbox.as_judged(name, given.clone());
@@ -145,8 +148,14 @@ impl Dispatcher {
         E: From<Denial> + From<takeback_session::Error>,
         Transfer: Future<Output = Result<T, E>>,
     {
-        let client =
-            Client { report: Arc::new(|_| ()), answer: None, ask: None, wait: None, task: None };
+        let client = Client {
+            report: Arc::new(|_| ()),
+            answer: None,
+            ask: None,
+            wait: None,
+            task: None,
+            max_page: None,
+        };
         let session = self.sessions.find(handle, client.report.clone()).await;
         let fault = session.as_ref().err().map(ToString::to_string);
         let arguments = in_session(json!({"relpath": relpath}), handle);
@@ -201,6 +210,7 @@ impl Dispatcher {
             session,
             arrived,
             wait,
+            max_page: self.app.host.max_output.min(client.max_page.unwrap_or(usize::MAX)),
             admit_as: self.clone().admitter_for_cell(client.clone()),
             admit: self.clone().admitter(handle, client.clone()),
         };
@@ -314,7 +324,7 @@ async fn run(
         notes.extend(cells.take_news());
     }
     notes.extend(session.take_urgent_notes());
-    Ok(cell_reply::with_notes(reply, &notes))
+    Ok(reply.with_notes(&notes))
 }
 
 /// Tells the observer when it is dropped, so that a cancelled call is counted too.

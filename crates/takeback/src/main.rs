@@ -1,5 +1,9 @@
 //! takeback: a Python runtime for AI agents in which any cell can be taken back.
 
+// Unlike the standard ones, these do not panic when the reader of a pipe has gone.
+#[macro_use(print, println, eprintln)]
+extern crate anstream;
+
 mod app;
 mod cleanup;
 mod cli;

@@ -10,6 +10,8 @@ use crate::policy::PolicyOptions;
 use crate::tools::Wait;
 use crate::units::size;
 
+const DEFAULT_MAX_OUTPUT: u32 = 40_000;
+
 #[derive(Args, Clone)]
 pub(crate) struct Options {
     /// Which tools to offer, as a comma list. `core` is always on.
@@ -22,8 +24,11 @@ pub(crate) struct Options {
     )]
     pub toolsets: Vec<Toolset>,
     /// The most characters of a cell's output in a reply. The rest goes to a file.
-    #[arg(long, value_name = "CHARACTERS", default_value_t = 40_000, value_parser = clap::value_parser!(u32).range(100..=10_000_000))]
+    #[arg(long, value_name = "CHARACTERS", default_value_t = DEFAULT_MAX_OUTPUT, value_parser = clap::value_parser!(u32).range(100..=10_000_000))]
     pub max_output: u32,
+    /// Whether replies have structuredContent, and tools an output schema. Default: on, but off for a client that is known to show its model nothing else.
+    #[arg(long, value_name = "on|off", ignore_case = true)]
+    pub structured_content: Option<Switch>,
     /// How long a call that runs a cell stays open, unless it gives `wait`. The cell then runs on. Default: under the time limit of a client that is known to have one, or else until the cell ends.
     #[arg(long, value_name = "SECONDS", value_parser = |text: &str| Wait::new(text.trim().parse().ok()))]
     pub wait: Option<Wait>,
@@ -126,7 +131,17 @@ pub(crate) enum SandboxKind {
     None,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Switch {
+    On,
+    Off,
+}
+
 impl Options {
+    pub(crate) fn has_raised_max_output(&self) -> bool {
+        self.max_output > DEFAULT_MAX_OUTPUT
+    }
+
     pub(crate) fn sandbox_kind(&self) -> SandboxKind {
         let implied = self.container_tag.as_ref().map(|_| SandboxKind::Docker);
         self.sandbox.or(implied).unwrap_or(SandboxKind::Local)

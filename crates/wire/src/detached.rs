@@ -22,6 +22,7 @@ pub struct CellStatus {
 pub struct Part {
     pub text: String,
     pub images: Vec<Image>,
+    pub cut: Option<crate::Cut>,
     pub status: CellStatus,
 }
 

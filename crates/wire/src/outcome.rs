@@ -52,6 +52,7 @@ pub struct Outcome {
     /// What was printed or shown, as a terminal would leave it, cut to the limit.
     pub text: String,
     pub images: Vec<Image>,
+    pub cut: Option<crate::Cut>,
     /// What a called function returned.
     pub value: Value,
     /// The number that the code ran under. None for a call that ran no cell.

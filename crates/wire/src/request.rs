@@ -56,6 +56,8 @@ pub enum Request {
     Upload { path: String, overwrite: Overwrite },
     /// A [`FileInfo`](super::FileInfo) answer, followed by [`Chunk`]s.
     Download { path: String, offset: u64, length: Option<u64> },
+    /// Followed by one [`Chunk::End`], with the bytes. Answer: [`OutputPath`](super::OutputPath).
+    SaveOutput(super::Omitted),
     /// Answer: the paths, from this folder, of all that lies under it and is no folder. It stops
     /// after `limit` of them.
     List { path: String, limit: usize },

@@ -38,7 +38,7 @@ pub(crate) fn read(sandbox: &Sandbox, id: JobId) -> Result<Part, Refusal> {
     let job = sandbox.jobs.find(|job| job.id == id).ok_or(Refusal::UnknownJob)?;
     // What comes after the cell's end belongs to the next one.
     let output = job.output.borrow().upgrade().filter(|_| !job.log.is_complete());
-    let (text, images) = output.map(|output| output.take_part()).unwrap_or_default();
+    let (text, images, cut) = output.map(|output| output.take_part()).unwrap_or_default();
     let mut kept = job.read_so_far.borrow_mut();
     if !text.is_empty() && kept.len() < MAX_KEPT_BYTES {
         kept.extend([text.as_str(), "\n"]);
@@ -46,7 +46,7 @@ pub(crate) fn read(sandbox: &Sandbox, id: JobId) -> Result<Part, Refusal> {
             kept.push_str("[… Later output may be left out, up to the last reply. …]\n");
         }
     }
-    Ok(Part { text, images, status: job.status() })
+    Ok(Part { text, images, cut, status: job.status() })
 }
 
 pub(crate) fn last_cell(sandbox: &Sandbox, branch: u32) -> Option<LastCell> {

@@ -107,6 +107,9 @@ impl Supervisor {
             Request::Download { path, offset, length } => {
                 transfer::download(&context.workspace, &path, offset, length, channel).await;
             }
+            Request::SaveOutput(omitted) => {
+                crate::output::save(&context.settings.workspace, omitted, channel).await;
+            }
             Request::List { path, limit } => transfer::list(context, path, limit, channel).await,
             Request::Remove { path } => transfer::remove(context, path, channel).await,
             Request::Exempt { path } => {

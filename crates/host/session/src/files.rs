@@ -1,6 +1,8 @@
 //! Files in a session's workspace. They stream, so their size does not matter.
 
-use takeback_wire::{CHUNK_BYTES, Chunk, FileInfo, Overwrite, Request, Uploaded, size};
+use takeback_wire::{
+    CHUNK_BYTES, Chunk, FileInfo, Omitted, OutputPath, Overwrite, Request, Uploaded, size,
+};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::exchange::Exchange;
@@ -42,6 +44,14 @@ impl Session {
             sent += length as u64;
             (self.report)(&format!("{} sent", size(sent)));
         }
+    }
+
+    /// Saves what a reply has no room for, with the sandbox's other long output and within its budget.
+    pub async fn save_output(&self, omitted: Omitted, bytes: &[u8]) -> Result<OutputPath> {
+        let mut exchange = self.request(&Request::SaveOutput(omitted)).await?;
+        // If this fails, the answer says why.
+        let _ = exchange.send(&Chunk::End, bytes).await;
+        exchange.answer().await
     }
 
     /// Without a `length`, reads to the end that the file has now.

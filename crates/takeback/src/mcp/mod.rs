@@ -1,6 +1,10 @@
 //! MCP, as a way to the dispatcher.
 
+mod caller;
+mod clients;
+mod cut;
 mod elicitation;
+mod pictures;
 mod progress;
 mod server;
 mod stdio;

@@ -1,11 +1,11 @@
 //! Answers MCP's requests. A tool call goes to the dispatcher.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use futures::FutureExt;
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CancelTaskParams, GetTaskParams, GetTaskResult,
-    Implementation, InputRequiredResult, ListResourcesResult, ListToolsResult,
+    Implementation, InputRequiredResult, JsonObject, ListResourcesResult, ListToolsResult,
     PaginatedRequestParams, ReadResourceRequestParams, ReadResourceResponse, ReadResourceResult,
     Resource, ResourceContents, ServerCapabilities, ServerConfig, UpdateTaskParams,
 };
@@ -13,8 +13,10 @@ use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 use serde_json::json;
 use takeback_sandbox::Report;
+use takeback_shared::lock;
 use tokio_util::sync::CancellationToken;
 
+use super::caller::{Caller, TimeLimits};
 use super::elicitation;
 use super::progress::Progress;
 use super::tasks::{self, Tasks};
@@ -30,7 +32,7 @@ const INSTRUCTIONS: &str = "Stateful IPython in a sandbox, with files in /app. T
     freely: undo takes a cell back, and fork_session runs alternatives side by side.";
 
 #[derive(Clone)]
-pub(crate) struct Server(pub Arc<Dispatcher>, Arc<Tasks>);
+pub(crate) struct Server(pub Arc<Dispatcher>, Arc<Tasks>, TimeLimits);
 
 impl ServerHandler for Server {
     fn get_info(&self) -> ServerConfig {
@@ -43,10 +45,11 @@ impl ServerHandler for Server {
     async fn list_tools(
         &self,
         _: Option<PaginatedRequestParams>,
-        _: RequestContext<RoleServer>,
+        context: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        let shown = self.0.shown_tools();
-        Ok(ListToolsResult::with_all_items(shown.map(|tool| tool.definition.clone()).collect()))
+        let caller = self.caller(&context, None);
+        let shown = self.0.shown_tools().map(|tool| caller.show(tool.definition.clone()));
+        Ok(ListToolsResult::with_all_items(shown.collect()))
     }
 
     async fn list_resources(
@@ -83,11 +86,17 @@ impl ServerHandler for Server {
         let (progress, cancelled) = (Progress::new(&context), context.ct.clone());
         let is_slow = CancellationToken::new();
         let task = tasks::are_declared(&context).then(|| is_slow.clone());
-        let call = self.clone().answer(request, context.into(), progress.reporter(), task).boxed();
+        let caller = self.caller(&context, request.arguments.as_ref());
+        let report = progress.reporter();
+        let call =
+            self.clone().answer(request, context.into(), caller.clone(), report, task).boxed();
         tokio::select! {
             biased;
             // Dropping the call is what stops the cell.
-            () = cancelled.cancelled() => Ok(Reply::error("Cancelled.").0.into()),
+            () = cancelled.cancelled() => {
+                caller.has_cancelled();
+                Ok(Reply::error("Cancelled.").0.into())
+            }
             answer = self.1.answer(call, is_slow, progress.lines()) => answer,
             never = progress.send_each_second() => match never {},
         }
@@ -121,7 +130,11 @@ impl ServerHandler for Server {
 
 impl Server {
     pub(crate) fn new(dispatcher: Arc<Dispatcher>) -> Self {
-        Self(dispatcher, Arc::default())
+        Self(dispatcher, Arc::default(), TimeLimits::default())
+    }
+
+    fn caller(&self, context: &RequestContext<RoleServer>, given: Option<&JsonObject>) -> Caller {
+        Caller::new(self.0.clone(), self.2.clone(), context.client_info(), given)
     }
 
     /// It owns all that it uses, since a task outlives its request.
@@ -129,43 +142,56 @@ impl Server {
         self,
         request: CallToolRequestParams,
         context: Arc<RequestContext<RoleServer>>,
+        caller: Caller,
         report: Report,
         task: Option<CancellationToken>,
     ) -> tasks::Answer {
         let state = request.request_state.as_deref();
         let retry = asking::Reply::from_retry(state, &json!(request.input_responses));
+        let answer = retry.answer().cloned();
+        let asked = Arc::new(Mutex::new(retry));
         let client = Client {
             report,
             task,
-            answer: retry.answer().cloned(),
-            ask: Some(asker(context.clone())),
-            wait: None,
+            answer,
+            ask: Some(asker(context.clone(), asked.clone())),
+            wait: caller.default_wait(),
+            max_page: caller.max_page(),
         };
         let arguments = request.arguments.unwrap_or_default();
         match self.0.call_tool(&request.name, arguments, client).await {
-            Ok(reply) => Ok(reply.0.into()),
+            Ok(reply) => Ok(caller.deliver(reply).await.into()),
             Err(NotRun::UnknownTool(unknown)) => {
                 Err(ErrorData::invalid_params(unknown.to_string(), None))
             }
             Err(NotRun::Refused(Refused { approval: Some(approval), .. }))
                 if channel(&context) == Some(Channel::InputRequired)
-                    && retry != asking::Reply::Unanswered =>
+                    && !lock(&asked).is_fruitless() =>
             {
                 serde_json::from_value::<InputRequiredResult>(asking::input_required(&approval))
                     .map(Into::into)
                     .map_err(|error| ErrorData::internal_error(error.to_string(), None))
             }
-            Err(NotRun::Refused(refused)) => Ok(Reply::error(refused.denial.to_string()).0.into()),
+            Err(NotRun::Refused(Refused { mut denial, approval })) => {
+                if approval.is_some() {
+                    denial = lock(&asked).explain(denial);
+                }
+                Ok(caller.deliver(Reply::error(denial.to_string())).await.into())
+            }
         }
     }
 }
 
-fn asker(context: Arc<RequestContext<RoleServer>>) -> Ask {
+/// Leaves what came back in `asked`.
+fn asker(context: Arc<RequestContext<RoleServer>>, asked: Arc<Mutex<asking::Reply>>) -> Ask {
     Arc::new(move |approval| {
-        let context = context.clone();
+        let (context, asked) = (context.clone(), asked.clone());
         let ask = async move {
             channel(&context).filter(|channel| *channel == Channel::Elicitation)?;
-            elicitation::ask(&context.peer, &approval).await
+            let reply = elicitation::ask(&context.peer, &approval).await?;
+            let answer = reply.answer().cloned();
+            *lock(&asked) = reply;
+            answer
         };
         ask.boxed()
     })

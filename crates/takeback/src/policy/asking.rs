@@ -4,7 +4,7 @@
 //! it answers `input_required`, and the client repeats the call with the person's answer.
 
 use serde_json::{Value, json};
-use takeback_policy::{Answer, Approval};
+use takeback_policy::{Answer, Approval, Denial};
 
 /// How a client can be asked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +57,8 @@ pub(crate) enum Reply {
     NotAsked,
     /// The form was dismissed or left empty, or the client failed to show it.
     Unanswered,
+    /// Some clients do this by themselves, as `codex exec` does, so it is no person's decision.
+    Declined,
     Answered(Answer),
 }
 
@@ -69,7 +71,7 @@ impl Reply {
                 // A client may accept a form that it never showed.
                 None => return Self::Unanswered,
             },
-            Some("decline") => false,
+            Some("decline") => return Self::Declined,
             _ => return Self::Unanswered,
         };
         Self::Answered(Answer { id: id.to_owned(), approved })
@@ -82,6 +84,19 @@ impl Reply {
             Some((KEY, id)) => Self::from_result(id, &responses[KEY]),
             _ => Self::NotAsked,
         }
+    }
+
+    /// Whether the client was asked, and no person's decision came of it.
+    pub(crate) fn is_fruitless(&self) -> bool {
+        matches!(self, Self::Unanswered | Self::Declined)
+    }
+
+    /// Completes the refusal of a call that still waits for its approval.
+    pub(crate) fn explain(&self, mut denial: Denial) -> Denial {
+        if *self == Self::Declined {
+            denial.message.insert_str(0, "the client declined, perhaps without asking. To run, ");
+        }
+        denial
     }
 
     pub(crate) fn answer(&self) -> Option<&Answer> {

@@ -115,7 +115,7 @@ impl Filter {
         let capabilities = &params["_meta"]["io.modelcontextprotocol/clientCapabilities"];
         let channel = message::version(&request)
             .map_or(state.channel, |version| Channel::of(version, capabilities))
-            .filter(|_| *reply != Reply::Unanswered);
+            .filter(|_| !reply.is_fruitless());
         match channel {
             Some(Channel::InputRequired) => respond(id, asking::input_required(&approval)),
             Some(Channel::Elicitation) if state.asking.len() < MAX_HELD => {
@@ -126,7 +126,7 @@ impl Filter {
                     json!({"jsonrpc": "2.0", "id": key, "method": "elicitation/create", "params": params}),
                 )
             }
-            _ => refusal(&request, &self.guard.needs_approval(&approval)),
+            _ => refusal(&request, &reply.explain(self.guard.needs_approval(&approval))),
         }
     }
 

@@ -75,13 +75,19 @@ impl Endpoint {
         let limit =
             Limit { bytes: MAX_MESSAGE_BYTES as u64, hint: "Send large data to /files.", timeout };
         let blocks: Vec<Bytes> = limit.read(body)?.try_collect().await?;
+        let ends_session = head.method == Method::DELETE;
         let request = Request::from_parts(head, Body::from(blocks.concat()));
         if is_stateless_call {
             let service = self.service.clone();
             let answer = async move { service.handle(request).await.map(Body::new) };
             return Ok(keep_alive::begin_early(answer).await);
         }
-        Ok(self.service.handle(request).await.map(Body::new))
+        let mut response = self.service.handle(request).await.map(Body::new);
+        // The official client logs rmcp's 202 as a failure.
+        if ends_session && response.status() == StatusCode::ACCEPTED {
+            *response.status_mut() = StatusCode::NO_CONTENT;
+        }
+        Ok(response)
     }
 }
 
@@ -103,6 +109,9 @@ impl SessionStore for Handshakes {
             kept.initialize_params.protocol_version = given.protocol_version.clone();
         }
         kept.initialize_params.capabilities.elicitation = given.capabilities.elicitation.clone();
+        let Implementation { name, version, .. } = &given.client_info;
+        kept.initialize_params.client_info =
+            Implementation::new(format!("{name:.100}"), format!("{version:.100}"));
         self.set(id, Some(kept));
         Ok(())
     }

@@ -26,6 +26,8 @@ pub(crate) struct Call {
     pub arrived: Instant,
     /// How long it may stay open, if its tool takes `wait` and anything sets that.
     pub wait: Option<Duration>,
+    /// How many bytes of a file one reply may show.
+    pub max_page: usize,
 }
 
 /// What the operator has given the tools on this machine.

@@ -39,8 +39,8 @@ pub(crate) fn ended(outcome: Outcome) -> Reply {
 }
 
 pub(crate) fn running(part: Part) -> Reply {
-    let Part { text, images, status } = part;
-    let mut reply = structured(Reply::text(text).with_images(images));
+    let Part { text, images, cut, status } = part;
+    let mut reply = structured(Reply::text(text).with_cut(cut).with_images(images));
     set_cell(&mut reply, status.number, status.elapsed);
     set(&mut reply, "status", "running".into());
     reply
@@ -65,19 +65,6 @@ pub(crate) fn structured(mut reply: Reply) -> Reply {
     reply
 }
 
-/// A client may show the structured content alone, so the notes go there too.
-pub(crate) fn with_notes(reply: Reply, notes: &[String]) -> Reply {
-    let mut reply = reply.with_notes(notes);
-    if !notes.is_empty()
-        && let Some(Value::Object(keys)) = &mut reply.0.structured_content
-        && keys.contains_key("result")
-        && let Value::Array(known) = keys.entry("notes").or_insert_with(|| json!([]))
-    {
-        known.extend(notes.iter().map(|note| json!(note)));
-    }
-    reply
-}
-
 /// Passes on the reply of a cell that ended while nobody was waiting for it.
 pub(crate) fn with_unread(reply: Reply, unread: &Reply) -> Reply {
     let cell = takeback_session::wording::running::name(number(unread));
@@ -85,9 +72,11 @@ pub(crate) fn with_unread(reply: Reply, unread: &Reply) -> Reply {
     let said = texts(&unread.0.content).filter(|text| !text.is_empty());
     let lines: String = said.map(|text| format!("\n{text}")).collect();
     let rest = if lines.is_empty() { "" } else { " The rest of its reply:" };
-    let mut reply = with_notes(reply, &[format!("{cell} had ended, {how}.{rest}{lines}")]);
+    let mut reply = reply.with_notes(&[format!("{cell} had ended, {how}.{rest}{lines}")]);
     let images = unread.0.content.iter().filter(|block| block.as_text().is_none());
     reply.0.content.extend(images.cloned());
+    reply.1.cuts.extend(unread.1.cuts.iter().cloned());
+    reply.1.originals.extend(unread.1.originals.iter().cloned());
     reply
 }
 
@@ -104,6 +93,7 @@ pub(crate) fn without_images(reply: &Reply) -> Reply {
     let mut copy = if reply.is_error() { Reply::error("") } else { Reply::text("") };
     copy.0.content = texts(&reply.0.content).map(ContentBlock::text).collect();
     copy.0.structured_content.clone_from(&reply.0.structured_content);
+    copy.1.cuts.clone_from(&reply.1.cuts);
     copy
 }
 

@@ -323,7 +323,7 @@ impl LongCell {
             Some((reply, false)) => {
                 let cell = running::name(cell_reply::number(&reply));
                 let note = format!("{cell} had ended, and this repeats its last reply.");
-                cell_reply::with_notes(cell_reply::structured(reply), &[note])
+                cell_reply::structured(reply).with_notes(&[note])
             }
             None => {
                 let status = part.status;
@@ -350,7 +350,7 @@ impl LongCell {
     fn so_far(&self, session: &Session, part: Part) -> Reply {
         let handle = Some(session.handle()).filter(|handle| handle != DEFAULT_SESSION);
         let note = running::still_running(&part.status, handle.as_deref());
-        cell_reply::with_notes((self.running_reply)(part), &[note])
+        (self.running_reply)(part).with_notes(&[note])
     }
 }
 

@@ -5,6 +5,7 @@ mod call;
 pub(crate) mod cell_reply;
 pub(crate) mod core;
 pub(crate) mod long_cell;
+mod loose;
 pub(crate) mod notebook;
 mod notebook_flags;
 mod reply;

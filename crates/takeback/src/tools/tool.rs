@@ -214,6 +214,13 @@ impl Tool {
         properties.and_then(Value::as_object).into_iter().flatten()
     }
 
+    /// Must come before the policy, so that it judges what will run.
+    pub(crate) fn tighten(&self, arguments: &mut JsonObject) {
+        for (name, schema) in self.arguments() {
+            arguments.get_mut(name).into_iter().for_each(|it| super::loose::tighten(it, schema));
+        }
+    }
+
     pub(crate) fn fill_defaults(&self, arguments: &mut JsonObject) {
         for (name, schema) in self.arguments().filter(|(_, schema)| !schema["default"].is_null()) {
             arguments.entry(name).or_insert_with(|| schema["default"].clone());

@@ -12,7 +12,8 @@ from . import streams
 from .link import Message
 
 # What is worth computing for a reader of text and images.
-PLAIN_TYPES = ["text/plain", "text/markdown", "image/png", "image/jpeg", "image/svg+xml"]
+PLAIN_TYPES = ["text/plain", "text/markdown"]
+PLAIN_TYPES += ["image/png", "image/jpeg", "image/gif", "image/webp", "image/svg+xml"]
 _SIMPLE_KINDS = frozenset((bool, int, str, object))
 
 

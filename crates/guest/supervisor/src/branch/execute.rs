@@ -275,7 +275,7 @@ impl Branch {
             if job.cancelled.is_cancelled() {
                 self.output.shorten(CANCELLED_OUTPUT_CHARACTERS);
             }
-            (outcome.text, outcome.images) = self.output.finish();
+            (outcome.text, outcome.images, outcome.cut) = self.output.finish();
         }
         if kind.is_step() {
             outcome.notes = self.states.take_notes();

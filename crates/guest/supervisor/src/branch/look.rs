@@ -191,8 +191,8 @@ async fn run_in_copy(
     let failure = copy.failure(&ending, None);
     drop(copy);
     let Done { value, blob, .. } = ending.into_done().unwrap_or_default();
-    let (text, images) = output.finish();
-    Ok((Outcome { text, images, value, failure, ..Outcome::default() }, blob))
+    let (text, images, cut) = output.finish();
+    Ok((Outcome { text, images, cut, value, failure, ..Outcome::default() }, blob))
 }
 
 async fn wake_copy(

@@ -104,7 +104,7 @@ impl Kernel {
                 Err(_) => return Err(Refusal::StartTimedOut { module, after }),
             }
         };
-        let (printed, _) = output.finish();
+        let (printed, ..) = output.finish();
         let Some(ready) = ready else {
             let failure = kernel.died(kernel.death(), None).into();
             return Err(Refusal::PythonNotStarted { python: python.to_string(), failure, printed });

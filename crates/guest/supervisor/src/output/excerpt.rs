@@ -3,7 +3,9 @@
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 
-use super::folder::{Folder, MAX_FILE_BYTES, OutputFile};
+use takeback_wire::{Cut, OutputPath};
+
+use super::folder::{Folder, MAX_FILE_BYTES, OutputFile, new_name};
 
 pub(super) struct Excerpt {
     folder: Folder,
@@ -32,7 +34,7 @@ impl Excerpt {
             Some(overflow) => overflow.write(text),
             None if self.characters <= self.limit => return,
             None => {
-                let saved = self.folder.create("output", "txt");
+                let saved = self.folder.create(&format!("{}.txt", new_name("output")));
                 let head = self.recent.chars().take(self.limit / 2).collect();
                 self.overflow.insert(Overflow { head, saved, bytes: 0 }).write(&self.recent);
             }
@@ -52,8 +54,10 @@ impl Excerpt {
         self.push("");
     }
 
-    pub(super) fn finish(self) -> String {
-        let Some(Overflow { head, saved, bytes }) = self.overflow else { return self.recent };
+    pub(super) fn finish(self) -> (String, Option<Cut>) {
+        let Some(Overflow { head, saved, bytes }) = self.overflow else {
+            return (self.recent, None);
+        };
         let kept = self.limit / 2;
         let tail = self.recent.char_indices().rev().take(kept).last();
         let tail = tail.map_or("", |(start, _)| &self.recent[start..]);
@@ -61,14 +65,13 @@ impl Excerpt {
             0 => Err(io::Error::other("its file was removed")),
             _ => Ok(saved.keep()),
         });
-        let rest = match path {
-            Ok(path) if bytes <= MAX_FILE_BYTES => format!("All of the output is in {path}"),
-            Ok(path) => {
-                format!("The first {} MB of the output are in {path}", MAX_FILE_BYTES >> 20)
-            }
-            Err(error) => format!("The rest could not be saved: {error}"),
+        let file = match path {
+            Ok(path) if bytes <= MAX_FILE_BYTES => OutputPath::All { path },
+            Ok(path) => OutputPath::Start { path, bytes: MAX_FILE_BYTES },
+            Err(error) => OutputPath::NotSaved { error: error.to_string() },
         };
-        format!("{head}\n[… {} characters cut. {rest} …]\n{tail}", self.characters - 2 * kept)
+        let cut = Cut { characters: self.characters - 2 * kept, kept, file };
+        (format!("{head}\n{cut}\n{tail}"), Some(cut))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
@@ -28,26 +28,15 @@ impl Folder {
         Self(workspace.join(".takeback"))
     }
 
-    /// `stem` is `output` or `image`. The oldest such files make room for it.
-    pub(super) fn create(&self, stem: &str, extension: &str) -> io::Result<OutputFile> {
+    /// `name` starts with a [`new_name`]. The oldest such files make room for it.
+    pub(super) fn create(&self, name: &str) -> io::Result<OutputFile> {
         let _ = fs::create_dir(&self.0);
-        // Without `DIRECTORY`, a FIFO of this name would block for ever.
-        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let folder = rustix::fs::open(&self.0, flags, Mode::empty()).map_err(|error| {
-            let error = io::Error::from(error);
-            match error.kind() {
-                ErrorKind::NotADirectory => {
-                    io::Error::other(format!("{} is not a folder; remove it", self.0.display()))
-                }
-                _ => error,
-            }
-        })?;
+        let folder = self.open()?;
         let through = PathBuf::from(format!("/proc/self/fd/{}", folder.as_raw_fd()));
         let _ = File::create_new(through.join(".gitignore")).and_then(|mut it| it.write(b"*\n"));
         make_room(&through)?;
-        let name = format!("{stem}-{:08x}.{extension}", uuid::Uuid::new_v4().as_fields().0);
         let mut builder = tempfile::Builder::new();
-        let file = builder.prefix(&name).rand_bytes(0).make_in(&through, |at| File::create_new(at));
+        let file = builder.prefix(name).rand_bytes(0).make_in(&through, |at| File::create_new(at));
         // tempfile's errors name the path through /proc.
         let file = file.map_err(|error| error.kind())?;
         Ok(OutputFile {
@@ -56,6 +45,35 @@ impl Folder {
             _folder: folder.into(),
         })
     }
+
+    /// Opens a file that [`Self::create`] made, to add to its end.
+    pub(super) fn reopen(&self, path: &str) -> io::Result<File> {
+        let name = path.rsplit('/').next().filter(|name| is_ours(name));
+        let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        // A cell may have put a FIFO in its place.
+        let flags = flags | OFlags::NONBLOCK;
+        let name = name.ok_or(ErrorKind::NotFound)?;
+        Ok(rustix::fs::openat(self.open()?, name, flags, Mode::empty())?.into())
+    }
+
+    fn open(&self) -> io::Result<OwnedFd> {
+        // Without `DIRECTORY`, a FIFO of this name would block for ever.
+        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        rustix::fs::open(&self.0, flags, Mode::empty()).map_err(|error| {
+            let error = io::Error::from(error);
+            match error.kind() {
+                ErrorKind::NotADirectory => {
+                    io::Error::other(format!("{} is not a folder; remove it", self.0.display()))
+                }
+                _ => error,
+            }
+        })
+    }
+}
+
+/// `stem` is `output` or `image`.
+pub(super) fn new_name(stem: &str) -> String {
+    format!("{stem}-{:08x}", uuid::Uuid::new_v4().as_fields().0)
 }
 
 impl OutputFile {
@@ -89,5 +107,8 @@ fn make_room(folder: &Path) -> io::Result<()> {
 fn is_ours(name: &str) -> bool {
     let rest = name.strip_prefix("output-").or(name.strip_prefix("image-"));
     let id = rest.and_then(|rest| rest.split_once('.')).map_or("", |(id, _)| id);
-    id.len() == 8 && id.bytes().all(|digit| digit.is_ascii_hexdigit())
+    let (id, number) = id.split_once('-').unwrap_or((id, "1"));
+    id.len() == 8
+        && id.bytes().all(|digit| digit.is_ascii_hexdigit())
+        && number.parse::<u32>().is_ok()
 }

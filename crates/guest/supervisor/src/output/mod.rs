@@ -2,31 +2,25 @@
 
 mod excerpt;
 mod folder;
+mod images;
+mod save;
 mod terminal;
 
 use std::cell::RefCell;
-use std::io::Write;
 use std::mem;
 use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use tokio::sync::Notify;
 
 use self::excerpt::Excerpt;
-use self::folder::{BUDGET_BYTES, Folder, OutputFile};
+use self::folder::Folder;
+use self::images::{Images, image_of};
+pub(crate) use self::save::save;
 use self::terminal::{Decoder, Terminal};
-use takeback_wire::{Bundle, Image, Output};
+use takeback_wire::{Bundle, Cut, Image, Output};
 
-const MAX_IMAGES: usize = 20;
-const MAX_SAVED_IMAGES: usize = 200;
-/// So that a cell's images never make room for one another.
-const MAX_BYTES_OF_SAVED_IMAGES: usize = BUDGET_BYTES / 4 * 3;
-/// In base64, as are the two below.
-const MAX_IMAGE_BYTES: usize = 5 << 20;
-const MAX_BYTES_OF_IMAGES: usize = 20 << 20;
 const MAX_STREAMED_TEXT: usize = 16 << 20;
 const MAX_QUEUED_BYTES: usize = 128 << 20;
 /// `print` writes a line in several pieces. One that is unfinished for this long will stay so.
@@ -47,9 +41,7 @@ struct State {
     /// When the last line got its first text.
     line_began: Instant,
     excerpt: Excerpt,
-    images: Vec<Image>,
-    saved_images: Vec<OutputFile>,
-    saved_bytes: usize,
+    images: Images,
     clear_before_next: bool,
     /// Set while a cell's outputs are being forwarded.
     queue: Option<Queue>,
@@ -70,7 +62,7 @@ impl Collector {
     }
 
     pub(super) fn start_forwarding(&self) {
-        let (earlier, _) = self.finish();
+        let (earlier, ..) = self.finish();
         self.state.borrow_mut().queue = Some(Queue::default());
         if !earlier.is_empty() {
             self.print(false, format!("{earlier}\n").as_bytes());
@@ -88,6 +80,7 @@ impl Collector {
         let mut state = self.state.borrow_mut();
         let text = state.decoders[usize::from(stderr)].decode(bytes, false);
         self.clear_if_due(&mut state);
+        state.name_images();
         let settled = state.write(&text);
         if let Some(queue) = &mut state.queue {
             queue.push_text(stderr, &text, settled);
@@ -110,10 +103,17 @@ impl Collector {
             | Output::Display { data, .. }
             | Output::Update { data, .. } => {
                 self.clear_if_due(&mut state);
-                let text = self.keep_image(&mut state, data).unwrap_or_else(|| plain_text(data));
-                if !text.is_empty() {
-                    let start = if state.terminal.is_at_line_start() { "" } else { "\n" };
-                    state.write(&format!("{start}{text}\n"));
+                match image_of(data) {
+                    // The notebook holds it, so it needs no file.
+                    Some(image) if state.queue.is_some() => {
+                        state.images.send(&image, None);
+                        state.write_lines("[Image]");
+                    }
+                    Some(image) => state.images.add(&self.folder, &image),
+                    None => {
+                        state.name_images();
+                        state.write_lines(&plain_text(data));
+                    }
                 }
             }
         }
@@ -128,13 +128,13 @@ impl Collector {
     }
 
     /// Takes the text and images so far of a cell that runs on.
-    pub(super) fn take_part(&self) -> (String, Vec<Image>) {
+    pub(super) fn take_part(&self) -> (String, Vec<Image>, Option<Cut>) {
         let state = &mut *self.state.borrow_mut();
+        let images = state.take_images();
         let mut excerpt = mem::replace(&mut state.excerpt, self.new_excerpt());
         excerpt.push(&state.terminal.take_open(state.line_began.elapsed() > LINE_PATIENCE));
-        state.saved_images.drain(..).for_each(|image| drop(image.keep()));
-        state.saved_bytes = 0;
-        (excerpt.finish(), mem::take(&mut state.images))
+        let (text, cut) = excerpt.finish();
+        (text, images, cut)
     }
 
     /// Has no more than this many characters taken next. The rest goes to a file.
@@ -143,13 +143,14 @@ impl Collector {
     }
 
     /// Takes all the text and images that are left.
-    pub(super) fn finish(&self) -> (String, Vec<Image>) {
+    pub(super) fn finish(&self) -> (String, Vec<Image>, Option<Cut>) {
         let mut state = self.state.replace(State::new(self.new_excerpt()));
         let unfinished = state.decoders.each_mut().map(|each| each.decode(&[], true)).concat();
         state.write(&unfinished);
+        let images = state.take_images();
         state.excerpt.push(&state.terminal.finish());
-        state.saved_images.into_iter().for_each(|image| drop(image.keep()));
-        (state.excerpt.finish(), state.images)
+        let (text, cut) = state.excerpt.finish();
+        (text, images, cut)
     }
 
     fn new_excerpt(&self) -> Excerpt {
@@ -162,51 +163,6 @@ impl Collector {
             *state = State { decoders, queue, ..State::new(self.new_excerpt()) };
         }
     }
-
-    /// Returns the text that stands for the bundle's image, if it has one.
-    fn keep_image(&self, state: &mut State, data: &Bundle) -> Option<String> {
-        let kinds = [("image/png", "png"), ("image/jpeg", "jpg"), ("image/svg+xml", "svg")];
-        let (mime_type, extension, content) = kinds
-            .into_iter()
-            .find_map(|(kind, extension)| Some((kind, extension, data.get(kind)?.as_str()?)))?;
-        let is_text = extension == "svg";
-        let bytes = if is_text {
-            content.into()
-        } else {
-            BASE64_STANDARD.decode(content.replace(['\n', '\r'], "")).ok()?
-        };
-        let held: usize = state.images.iter().map(|image| image.base64.len()).sum();
-        let fits = state.images.len() < MAX_IMAGES
-            && content.len() <= MAX_IMAGE_BYTES.min(MAX_BYTES_OF_IMAGES.saturating_sub(held));
-        if fits && !is_text {
-            state.images.push(Image {
-                mime_type: mime_type.to_owned(),
-                base64: BASE64_STANDARD.encode(&bytes),
-            });
-        }
-        if state.queue.is_some() {
-            // The notebook holds it.
-            return Some("[Image]".to_owned());
-        }
-        if state.saved_images.len() == MAX_SAVED_IMAGES
-            || state.saved_bytes + bytes.len() > MAX_BYTES_OF_SAVED_IMAGES
-        {
-            let megabytes = MAX_BYTES_OF_SAVED_IMAGES >> 20;
-            return Some(format!(
-                "[Image not saved: a cell may save {MAX_SAVED_IMAGES}, of {megabytes} MB in all]"
-            ));
-        }
-        let saved = self.folder.create("image", extension);
-        let image = match saved.and_then(|it| it.file.as_file().write_all(&bytes).map(|()| it)) {
-            Ok(image) => image,
-            Err(error) => return Some(format!("[Image not saved: {error}]")),
-        };
-        let remark = if fits { "" } else { ", saved but over the limit for a reply" };
-        let text = format!("[Image{remark}: {}]", image.path);
-        state.saved_bytes += bytes.len();
-        state.saved_images.push(image);
-        Some(text)
-    }
 }
 
 impl State {
@@ -216,9 +172,7 @@ impl State {
             terminal: Terminal::default(),
             line_began: Instant::now(),
             excerpt,
-            images: Vec::new(),
-            saved_images: Vec::new(),
-            saved_bytes: 0,
+            images: Images::default(),
             clear_before_next: false,
             queue: None,
         }
@@ -232,6 +186,24 @@ impl State {
         let settled = self.terminal.write(text);
         self.excerpt.push(&settled);
         settled.len()
+    }
+
+    fn write_lines(&mut self, text: &str) {
+        if !text.is_empty() {
+            let start = if self.terminal.is_at_line_start() { "" } else { "\n" };
+            self.write(&format!("{start}{text}\n"));
+        }
+    }
+
+    fn name_images(&mut self) {
+        let lines = self.images.take_lines();
+        self.write_lines(lines.trim_end());
+    }
+
+    fn take_images(&mut self) -> Vec<Image> {
+        let (lines, images) = mem::take(&mut self.images).finish();
+        self.write_lines(lines.trim_end());
+        images
     }
 }
 

@@ -15,6 +15,8 @@ pub struct Outcome {
     /// What was printed or shown, as a terminal would leave it, cut to the limit.
     pub text: String,
     pub images: Vec<Image>,
+    /// Set if the middle of the text is left out.
+    pub cut: Option<wire::Cut>,
     /// What a called function returned.
     pub value: Value,
     /// The number that the code ran under. None for a call that ran no cell.
@@ -68,6 +70,7 @@ impl From<wire::Outcome> for Outcome {
         Self {
             text: outcome.text,
             images: outcome.images,
+            cut: outcome.cut,
             value: outcome.value,
             cell: outcome.cell,
             duration: outcome.duration,

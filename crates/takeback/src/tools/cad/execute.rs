@@ -36,7 +36,7 @@ pub(super) async fn validate_code(cad: CadCall, Code { code }: Code) -> anyhow::
     cad.model.validate_code(&code).await.map(json_reply)
 }
 
-fn reply(Outcome { text, failure, images, notes, .. }: Outcome) -> Reply {
+fn reply(Outcome { text, failure, images, cut, notes, .. }: Outcome) -> Reply {
     let reply = if failure.is_some() { Reply::error(text) } else { Reply::text(text) };
-    reply.with_images(images).with_notes(&notes)
+    reply.with_cut(cut).with_images(images).with_notes(&notes)
 }

@@ -1,11 +1,12 @@
 //! `render_view`.
 
+use anyhow::bail;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use takeback_cad::{Answer, Axis, Clip, Direction, Drawing, Format, View};
-use takeback_wire::Image;
+use takeback_wire::{Image, Omitted, OutputPath};
 
 use super::call::CadCall;
 use super::choice::{choose, choose_word};
@@ -33,7 +34,7 @@ pub(super) struct Arguments {
     elevation: f64,
     /// A file to write too: in the workspace if relative, else on the host.
     save_to: String,
-    /// png, svg (a hidden-line drawing) or both.
+    /// png, svg (a hidden-line drawing, saved as a file) or both.
     format: String,
 }
 
@@ -45,17 +46,24 @@ pub(super) async fn render_view(cad: CadCall, arguments: Arguments) -> anyhow::R
     let formats = choose("format", &arguments.format, &choices)?;
     let targets = arguments.targets(&cad, formats).await?;
 
+    // No model can look at an SVG, so the reply's picture is always a PNG.
+    let has_svg = formats.iter().any(|format| matches!(format, Format::Svg));
+    let drawn: &[_] = if has_svg { &[Format::Png, Format::Svg] } else { &[Format::Png] };
     let Answer { value: Drawing { pictures, caption }, mut notes } =
-        cad.model.render(&cad.scenes, &arguments.objects, quality, view, formats).await?;
+        cad.model.render(&cad.scenes, &arguments.objects, quality, view, drawn).await?;
     let mut lines = vec![caption];
-    for (target, picture) in targets.iter().zip(&pictures) {
+    for (target, picture) in targets.iter().zip(&pictures[drawn.len() - formats.len()..]) {
         lines.push(format!("Saved to {}", target.write(&cad.call, picture, &mut notes).await?));
     }
-    let images = formats.iter().zip(pictures).map(|(format, picture)| Image {
-        mime_type: format.mime_type().to_owned(),
-        base64: BASE64_STANDARD.encode(picture),
-    });
-    let mut reply = Reply::images(images);
+    if let Some(svg) = pictures.get(1).filter(|_| targets.is_empty()) {
+        lines.push(match cad.call.session.save_output(Omitted::Image, svg).await? {
+            OutputPath::All { path } | OutputPath::Start { path, .. } => format!("Saved to {path}"),
+            OutputPath::NotSaved { error } => bail!("The SVG could not be saved: {error}."),
+        });
+    }
+    let (mime_type, base64) =
+        (Format::Png.mime_type().into(), BASE64_STANDARD.encode(&pictures[0]));
+    let mut reply = Reply::images([Image { mime_type, base64, path: None }]);
     reply.0.content.append(&mut Reply::text(lines.join("\n")).0.content);
     Ok(reply.with_notes(&notes))
 }

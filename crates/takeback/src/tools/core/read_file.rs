@@ -6,12 +6,11 @@ use base64::prelude::BASE64_STANDARD;
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use takeback_wire::{Image, size};
+use takeback_wire::{Image, ImageFormat, MAX_BYTES_OF_IMAGES, size};
 
 use crate::tools::{Call, Reply};
 
-/// In base64 this is 5 MB, the most that model providers take.
-const MAX_IMAGE_BYTES: u64 = 3840 << 10;
+const MAX_IMAGE_BYTES: u64 = MAX_BYTES_OF_IMAGES as u64 / 4 * 3;
 
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct Arguments {
@@ -36,7 +35,7 @@ pub(super) async fn read_file(
         call.session.download(&relpath, offset, Some(length)).await?.into_bytes().await
     };
 
-    if let Some(mime_type) = image_type(&start) {
+    if let Some(format) = ImageFormat::of(&start) {
         ensure!(
             total <= MAX_IMAGE_BYTES,
             "{relpath} is {}, and an image may be {}. Scale it down in a cell, or use download_file.",
@@ -44,7 +43,8 @@ pub(super) async fn read_file(
             size(MAX_IMAGE_BYTES)
         );
         let base64 = BASE64_STANDARD.encode(read(0, total).await?);
-        return Ok(Reply::images([Image { mime_type: mime_type.to_owned(), base64 }]));
+        let mime_type = format.mime_type().to_owned();
+        return Ok(Reply::images([Image { mime_type, base64, path: Some(relpath.clone()) }]));
     }
     let encoding = match Encoding::for_bom(&start) {
         Some((marked, _)) => marked,
@@ -59,7 +59,7 @@ pub(super) async fn read_file(
     );
     ensure!(offset <= total, "Wrong argument `offset`: {relpath} has only {total} bytes.");
     let offset = offset - offset % line_end.len() as u64;
-    let bytes = read(offset, call.host.max_output as u64).await?;
+    let bytes = read(offset, call.max_page as u64).await?;
     let is_last = offset + bytes.len() as u64 >= total;
     let page = if is_last { &bytes[..] } else { up_to_a_break(&bytes, encoding) };
     let (text, is_malformed) = encoding.decode_with_bom_removal(page);
@@ -73,16 +73,6 @@ pub(super) async fn read_file(
         encoding.name()
     ));
     Ok(Reply::text(text).with_notes(note.as_slice()))
-}
-
-fn image_type(start: &[u8]) -> Option<&'static str> {
-    match start {
-        [0x89, b'P', b'N', b'G', ..] => Some("image/png"),
-        [0xff, 0xd8, 0xff, ..] => Some("image/jpeg"),
-        [b'G', b'I', b'F', b'8', b'7' | b'9', b'a', ..] => Some("image/gif"),
-        [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => Some("image/webp"),
-        _ => None,
-    }
 }
 
 /// Takes the web's names, and Python's spellings of them, such as `latin-1`, `utf_16_le` or `cp932`.

@@ -32,7 +32,7 @@ pub(super) async fn wait_for_cell(call: Call, waiting: Waiting) -> anyhow::Resul
     let (session, deadline) = (&call.session, call.arrived + call.wait.unwrap_or(DEFAULT_WAIT));
     let Some(turn) = long_cell::turn(session, false, Some(deadline)).await else {
         let note = "An earlier call is still open, so nothing was done. Its reply has its output.";
-        return Ok(cell_reply::with_notes(cell_reply::running(Part::default()), &[note.into()]));
+        return Ok(cell_reply::running(Part::default()).with_notes(&[note.into()]));
     };
     let Some(cell) = Cells::of(session).last(session).await else { return Ok(no_cell()) };
     // Other calls need not wait with this one.
@@ -56,7 +56,7 @@ pub(super) async fn interrupt_cell(call: Call, _: NoArguments) -> anyhow::Result
     }
     let reply = cell.next_reply(session, tokio::time::Instant::now() + DEFAULT_WAIT).await;
     let note = (!was_running).then(|| "No cell was running, so none was interrupted.".to_owned());
-    Ok(cell_reply::with_notes(reply, note.as_slice()))
+    Ok(reply.with_notes(note.as_slice()))
 }
 
 /// Sets the new timeout and evaluates the expression, if the policy lets the cell's own tool do so.

@@ -6,18 +6,13 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use takeback_notebook::KnownCells;
-use takeback_wire::Image;
+use takeback_wire::{Image, MAX_BYTES_OF_IMAGES, MAX_IMAGES};
 
 use super::answer::{Answer, OUTPUT_CHARACTERS, output_of, shorten};
 use super::open::{NotebookCall, OpenNotebook};
 use super::runner::Runner;
 use crate::tools::Reply;
 use crate::tools::core::NoArguments;
-
-const MAX_IMAGES: usize = 20;
-/// In base64. It is the most that model providers take.
-const MAX_IMAGE_BYTES: usize = 5 << 20;
-const MAX_BYTES_OF_IMAGES: usize = 20 << 20;
 
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct Index {
@@ -90,13 +85,13 @@ pub(super) async fn get_image_output(
             notes.push(format!(
                 "Image {number} is SVG, which models cannot view. Its source:\n{source}"
             ));
-        } else if base64.len() > room.min(MAX_IMAGE_BYTES) {
+        } else if base64.len() > room {
             notes.push(format!("Image {number} is too large for a reply. It is in the notebook."));
         } else if BASE64_STANDARD.decode(&base64).is_err() {
             notes.push(format!("Image {number} is damaged: it is not base64."));
         } else {
             room -= base64.len();
-            images.push(Image { mime_type: image.mime_type.to_owned(), base64 });
+            images.push(Image { mime_type: image.mime_type.to_owned(), base64, path: None });
         }
     }
     if all.len() > MAX_IMAGES {
