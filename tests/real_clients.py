@@ -65,7 +65,9 @@ class ClaudeCode:
 
     def result(self, name, request):
         lists = [each["content"] for each in request["messages"] if type(each["content"]) is list]
-        (blocks,) = [it["content"] for each in lists for it in each if it.get("tool_use_id") == name]
+        (blocks,) = [
+            it["content"] for each in lists for it in each if it.get("tool_use_id") == name
+        ]
         if isinstance(blocks, str):
             return Seen(blocks, [])
         return Seen(

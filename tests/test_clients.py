@@ -88,7 +88,9 @@ def test_a_running_cells_output_is_cut_once_too(launch, workspace):
 
 
 def test_the_name_of_the_file_comes_last_for_any_client(agent, workspace):
-    reply = agent.ok(CELL, code="print('a' * 50_000); display({'image/svg+xml': '<a/>'}, raw=True)\n!exit 3")
+    reply = agent.ok(
+        CELL, code="print('a' * 50_000); display({'image/svg+xml': '<a/>'}, raw=True)\n!exit 3"
+    )
     (file,) = outputs(workspace)
     assert reply.result.content[-1].text.endswith(f"is in /app/.takeback/{file.name}")
 
