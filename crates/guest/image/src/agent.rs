@@ -15,8 +15,10 @@ use takeback_wire::{ImageError, ImageStep};
 use crate::Result;
 
 /// The agent never waits for anything but us, unless a cell has stopped it.
-const PATIENCE: Duration = Duration::from_secs(120);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
 const BUFFER_BYTES: usize = 16 << 10;
+/// Stands for the agent's own socket.
+const SOCKET: u64 = u64::MAX;
 
 pub(crate) struct Agent {
     socket: UnixStream,
@@ -60,7 +62,11 @@ impl Agent {
         if bytes.is_empty() {
             return Ok(());
         }
-        self.push(Order::Transfer as u64, libc::SYS_read as u64, &[0, address, bytes.len() as u64]);
+        self.push(
+            Order::Transfer as u64,
+            libc::SYS_read as u64,
+            &[SOCKET, address, bytes.len() as u64],
+        );
         if self.unsent.len() + bytes.len() <= BUFFER_BYTES {
             self.unsent.extend_from_slice(bytes);
             return Ok(());
@@ -69,10 +75,17 @@ impl Agent {
         self.socket.write_all(bytes).map_err(|error| self.last_words(error))
     }
 
+    /// Has it fill the range from another descriptor, starting now.
+    pub(crate) fn fill_from(&mut self, descriptor: u64, range: &Range<u64>) -> Result<()> {
+        let arguments = [descriptor, range.start, range.end - range.start];
+        self.push(Order::Transfer as u64, libc::SYS_read as u64, &arguments);
+        self.flush()
+    }
+
     /// The bytes then come from [`Self::read`]. It reads no command while they wait, so a few
     /// hundred ranges at a time is the most that is sure to fit.
     pub(crate) fn request_memory(&mut self, range: &Range<u64>) {
-        let arguments = [0, range.start, range.end - range.start];
+        let arguments = [SOCKET, range.start, range.end - range.start];
         self.push(Order::Transfer as u64, libc::SYS_write as u64, &arguments);
     }
 
@@ -128,7 +141,8 @@ impl Agent {
         written.map_err(|error| self.last_words(error))
     }
 
-    fn last_words(&self, error: io::Error) -> ImageError {
+    /// Why it has stopped reading.
+    pub(crate) fn last_words(&self, error: io::Error) -> ImageError {
         let mut words = [[0; 8]; 2];
         let flags = rustix::net::RecvFlags::DONTWAIT;
         match rustix::net::recv(&self.socket, words.as_flattened_mut(), flags) {

@@ -6,6 +6,7 @@
 #![cfg(target_os = "linux")]
 
 mod agent;
+mod conduit;
 mod files;
 mod format;
 mod maps;

@@ -10,6 +10,8 @@ use takeback_snapshot::protocol::Arrival;
 use takeback_wire::ImageStep;
 
 use crate::Result;
+use crate::agent::PATIENCE;
+use crate::conduit::Conduit;
 use crate::files::in_memory;
 use crate::format::{Area, Backing, Extent, FileKind, Target};
 use crate::pieces::{self, Source};
@@ -19,6 +21,8 @@ use crate::surroundings::Clocks;
 
 const READ_WRITE: u64 = (libc::PROT_READ | libc::PROT_WRITE) as u64;
 const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+/// Memory is made ready this much at a time, so that it is still in the cache when it is filled.
+const STEP: u64 = 2 << 20;
 const MADV_GUARD_INSTALL: u64 = 102;
 const ADVICE: [(&str, i32); 4] = [
     ("hg", libc::MADV_HUGEPAGE),
@@ -30,11 +34,17 @@ const ADVICE: [(&str, i32); 4] = [
 /// The process then reports on `channel`, as one that has just been frozen does.
 pub fn resume(
     plan: &Plan,
-    restorer: Restorer,
+    mut restorer: Restorer,
     channel: BorrowedFd<'_>,
     source: Source,
 ) -> Result<()> {
-    let mut work = Work { plan, restorer, files: Vec::new(), missing: Vec::new() };
+    let (conduit, reader) = Conduit::new(PATIENCE)?;
+    let pipe = restorer.socket + 1;
+    restorer.give(reader.as_fd())?;
+    drop(reader);
+    restorer.agent.require(ImageStep::Descriptors, libc::SYS_dup3, &[0, pipe, 0]);
+    restorer.agent.attempt(libc::SYS_close, &[0]);
+    let mut work = Work { plan, restorer, conduit, pipe, files: Vec::new(), missing: Vec::new() };
     work.vdso(source)?;
     for file in &plan.image.files {
         work.files.push(file.write(&plan.path(&file.path), &plan.here.folders, source)?);
@@ -42,6 +52,7 @@ pub fn resume(
     for (area, library, extents) in plan.areas() {
         work.area(area, library, &extents, source)?;
     }
+    work.restorer.agent.attempt(libc::SYS_close, &[pipe]);
     work.descriptors(channel)?;
     work.start()
 }
@@ -49,6 +60,9 @@ pub fn resume(
 struct Work<'a> {
     plan: &'a Plan,
     restorer: Restorer,
+    conduit: Conduit,
+    /// The number of its other end, in the restorer.
+    pipe: u64,
     /// The image's own files, as far as they were made anew.
     files: Vec<Option<File>>,
     /// Files that were mapped by their path, and are gone.
@@ -108,11 +122,10 @@ impl Work<'_> {
                 &[range.start, range.end - range.start, *advice as u64],
             );
         }
-        for extent in extents {
-            // One call is cheaper than a fault for each page.
-            let arguments = [extent.0, extent.1.into(), libc::MADV_POPULATE_WRITE as u64];
-            agent.attempt(libc::SYS_madvise, &arguments);
-            agent.write_memory(extent.0, &pieces::take(source, extent)?)?;
+        let is_in_step =
+            |a: &&Extent, b: &&Extent| a.range().end == b.0 && a.0 / STEP == b.0 / STEP;
+        for run in extents.chunk_by(is_in_step) {
+            self.fill(run, source)?;
         }
         if at_first != protection {
             self.protect(range, protection);
@@ -123,6 +136,21 @@ impl Work<'_> {
             if agent.ask(libc::SYS_madvise, &arguments)?.is_err() {
                 self.protect(guard, libc::PROT_NONE as u64);
             }
+        }
+        Ok(())
+    }
+
+    /// The extents adjoin each other.
+    fn fill(&mut self, extents: &[&Extent], source: Source) -> Result<()> {
+        let agent = &mut self.restorer.agent;
+        let range = extents[0].0..extents[extents.len() - 1].range().end;
+        // One call is cheaper than a fault for each page.
+        let arguments = [range.start, range.end - range.start, libc::MADV_POPULATE_WRITE as u64];
+        agent.attempt(libc::SYS_madvise, &arguments);
+        agent.fill_from(self.pipe, &range)?;
+        for extent in extents {
+            let bytes = pieces::take(source, extent)?;
+            self.conduit.send(bytes).map_err(|error| agent.last_words(error))?;
         }
         Ok(())
     }

@@ -65,7 +65,8 @@ pub enum Order {
     /// There is no answer.
     Attempt = 1,
     Ask = 2,
-    /// The call is `read` or `write`, on the agent's socket, repeated until all bytes have crossed.
+    /// The call is `read` or `write`, repeated until all bytes have crossed. The descriptor -1
+    /// stands for the agent's socket.
     Transfer = 3,
     /// In place of a call's number it has an address.
     Jump = 4,
