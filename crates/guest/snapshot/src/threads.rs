@@ -154,35 +154,31 @@ impl Thread {
     /// machine's. After a reboot it would otherwise wait for the old uptime to come round again.
     pub(crate) fn shift_deadline(&self, nanoseconds: i64) {
         const BILLION: i64 = 1_000_000_000;
-        const MONOTONIC_ABSOLUTE: [usize; 2] = [1, 1];
+        const MONOTONIC_ABSOLUTE: [u32; 2] = [1, 1];
         let words = registers(self.frame);
-        if !self.in_system_call || is_restarting(&words) {
-            return;
-        }
-        // The call's number is gone from the registers, so it is known by its arguments.
-        let [first, second] = [words[RDI], words[RSI]].map(|word| word as u32 as usize);
-        let (deadline, result) = match second {
-            PRIVATE_WAIT_BITSET if words[R9] as u32 == u32::MAX => (words[R10], -sys::ETIMEDOUT.0),
-            _ if [first, second] == MONOTONIC_ABSOLUTE => (words[RDX], 0),
-            // `select` on nothing, which is how Python 3.10 sleeps. It keeps its deadline to itself.
-            0 if first | words[RDX] | words[R10] == 0 && nanoseconds < 0 => (0, 0),
+        let [first, second] = [words[RDI] as u32, words[RSI] as u32];
+        let is_futex = is_restarting(&words) && words[RAX] == sys::number::FUTEX;
+        let deadline = match was_interrupted(&words) {
+            false if is_futex && second as usize == PRIVATE_WAIT_BITSET => words[R10],
+            // `clock_nanosleep`, which Python calls again with the same `timespec`.
+            true if [first, second] == MONOTONIC_ABSOLUTE => words[RDX],
+            // `select` on nothing is how Python 3.10 sleeps. Its deadline is out of reach, so the
+            // sleep ends now.
+            true if [first, second] == [0, 0]
+                && words[RDX] | words[R10] == 0
+                && nanoseconds < 0 =>
+            {
+                // SAFETY: the frame is that of a thread that does not run.
+                return unsafe { *(self.frame as *mut usize).add(RAX) = 0 };
+            }
             _ => return,
         };
-        let is_on_its_stack = deadline.wrapping_sub(words[RSP]) < 1 << 20 && deadline % 8 == 0;
-        // SAFETY: the call was given a `struct timespec` there, and the frame is the thread's own.
-        unsafe {
-            if is_on_its_stack {
-                let time = &mut *(deadline as *mut [i64; 2]);
-                let old = time[0].saturating_mul(BILLION).saturating_add(time[1]);
-                let new = old.saturating_add(nanoseconds).max(0);
-                *time = [new / BILLION, new % BILLION];
-                if new as u64 / 1000 > sys::monotonic_microseconds() {
-                    return;
-                }
-            } else if second != 0 {
-                return;
-            }
-            *(self.frame as *mut isize).add(RAX) = result as isize;
+        if is_on_stack(deadline, &words) {
+            // SAFETY: the call was given a `struct timespec` there, and the thread does not run.
+            let time = unsafe { &mut *(deadline as *mut [i64; 2]) };
+            let old = time[0].saturating_mul(BILLION).saturating_add(time[1]);
+            let new = old.saturating_add(nanoseconds).max(0);
+            *time = [new / BILLION, new % BILLION];
         }
     }
 
@@ -331,6 +327,7 @@ extern "C" fn park(signal: i32, info: &SignalInfo, frame: usize) {
         }
         return;
     }
+    restart_timed_wait(frame);
     let mut thread = Thread {
         next: ptr::null(),
         round: info[6] as u32,
@@ -360,8 +357,34 @@ extern "C" fn park(signal: i32, info: &SignalInfo, frame: usize) {
 
 fn is_in_system_call(frame: usize) -> bool {
     let words = registers(frame);
-    is_restarting(&words)
-        || (words[RCX] == words[RIP] && words[RAX] as isize == -(sys::EINTR.0 as isize))
+    is_restarting(&words) || was_interrupted(&words)
+}
+
+/// The call's number is gone from the registers then, so only its arguments tell which it was.
+fn was_interrupted(words: &[usize; 22]) -> bool {
+    words[RCX] == words[RIP] && words[RAX] as isize == -(sys::EINTR.0 as isize)
+}
+
+fn is_on_stack(address: usize, words: &[usize; 22]) -> bool {
+    address.wrapping_sub(words[RSP]) < 1 << 16 && address.is_multiple_of(8)
+}
+
+/// Linux restarts no wait that has a deadline. Python would work out the time that is left, and
+/// `SimpleQueue.get` takes less than none, as in a clone that wakes late, to mean for ever.
+fn restart_timed_wait(frame: usize) {
+    const ANY_CLOCK: usize = 0xffff_feff;
+    let words = registers(frame);
+    if was_interrupted(&words)
+        && words[RSI] & ANY_CLOCK == PRIVATE_WAIT_BITSET
+        && words[R9] as u32 == u32::MAX
+        && is_on_stack(words[R10], &words)
+    {
+        // SAFETY: the frame is this thread's own. This is what Linux does to restart a call.
+        unsafe {
+            *(frame as *mut usize).add(RAX) = sys::number::FUTEX;
+            *(frame as *mut usize).add(RIP) -= 2;
+        }
+    }
 }
 
 /// `syscall` leaves its return address in RCX. A call to be restarted is two bytes before that.

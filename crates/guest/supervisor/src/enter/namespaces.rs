@@ -10,6 +10,7 @@ use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{self, Resource, Rlimit};
 use rustix::thread::{self, UnshareFlags};
+use rustix::time::ClockId;
 use takeback_wire::plan::{GUEST_ID, Step, USER};
 
 use super::{Refused, check, mounts};
@@ -25,7 +26,10 @@ pub(super) fn create() -> anyhow::Result<()> {
     fs::write("/proc/self/setgroups", "deny")
         .and_then(|()| fs::write("/proc/self/uid_map", format!("{GUEST_ID} {user} 1")))
         .and_then(|()| fs::write("/proc/self/gid_map", format!("{GUEST_ID} {group} 1")))
-        .context(Refused("map ids in a user namespace"))
+        .context(Refused("map ids in a user namespace"))?;
+    // Not every kernel has this namespace. A resume then mends the deadlines that it can find.
+    let _ = keep_time_across_boots();
+    Ok(())
 }
 
 /// In that child: makes the other namespaces and fills them.
@@ -50,6 +54,27 @@ pub(super) fn separate() -> anyhow::Result<()> {
         .context(Refused("mount in a user namespace"))?;
     rustix::system::sethostname(USER.as_bytes())?;
     raise_loopback().context(Refused("set up a network namespace"))
+}
+
+/// Gives the next child a monotonic clock that counts from a fixed day, and not from the boot. In
+/// a session that is resumed after a reboot, it then goes on as if the process had only slept.
+fn keep_time_across_boots() -> io::Result<()> {
+    const OFFSETS: &str = "/proc/self/timens_offsets";
+    /// The start of 2026. An earlier day would cost `time.perf_counter`'s float its nanoseconds.
+    const START: i128 = 1_767_225_600 * BILLION;
+    const BILLION: i128 = 1_000_000_000;
+    let read = |clock| {
+        let time = rustix::time::clock_gettime(clock);
+        i128::from(time.tv_sec) * BILLION + i128::from(time.tv_nsec)
+    };
+    // The first line is the monotonic clock's, where we are in such a namespace ourselves.
+    let ours = fs::read_to_string(OFFSETS)?;
+    let ours = ours.split_whitespace().skip(1).take(2).flat_map(str::parse::<i128>);
+    let ours = ours.fold(0, |sum, part| sum * BILLION + part);
+    let offset = ours + read(ClockId::Realtime) - START - read(ClockId::Monotonic);
+    unshare(UnshareFlags::NEWTIME)?;
+    let (seconds, nanoseconds) = (offset.div_euclid(BILLION), offset.rem_euclid(BILLION));
+    fs::write(OFFSETS, format!("{} {seconds} {nanoseconds}", libc::CLOCK_MONOTONIC))
 }
 
 fn limit_processes(limit: u32, is_root: bool) -> io::Result<()> {
