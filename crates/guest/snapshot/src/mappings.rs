@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 
 use crate::protocol::Wake;
 use crate::report::{Loss, Report};
-use crate::sys::{self, syscall};
+use crate::sys::{self, PAGE, syscall};
 
 pub(crate) struct Mapping {
     pub start: usize,
@@ -48,6 +48,19 @@ pub(crate) fn all() -> Vec<Mapping> {
 }
 
 impl Mapping {
+    /// The addresses of those that are in memory, and so can be read at no cost. None of a file's.
+    pub(crate) fn resident_pages(&self) -> impl Iterator<Item = usize> + use<> {
+        const AT_ONCE: usize = 512;
+        let (start, end) = (self.start, self.start + if self.inode == 0 { self.length } else { 0 });
+        (start..end).step_by(AT_ONCE * PAGE).flat_map(move |first| {
+            let mut states = [0u8; AT_ONCE];
+            // SAFETY: there is a byte for each page.
+            let _ =
+                unsafe { syscall!(MINCORE, first, (end - first).min(AT_ONCE * PAGE), &mut states) };
+            (0..AT_ONCE).filter(move |at| states[*at] & 1 != 0).map(move |at| first + at * PAGE)
+        })
+    }
+
     /// Replaces it by memory of this process alone, which starts with `bytes`.
     fn make_private(&self, bytes: &[u8]) {
         const PRIVATE_FIXED_ANONYMOUS: usize = 0x2 | 0x10 | 0x20;

@@ -46,6 +46,7 @@ pub(crate) mod number {
     pub(crate) const RT_SIGRETURN: usize = 15;
     pub(crate) const PREAD: usize = 17;
     pub(crate) const SCHED_YIELD: usize = 24;
+    pub(crate) const MINCORE: usize = 27;
     pub(crate) const MADVISE: usize = 28;
     pub(crate) const NANOSLEEP: usize = 35;
     pub(crate) const GETITIMER: usize = 36;

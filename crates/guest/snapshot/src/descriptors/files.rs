@@ -7,6 +7,7 @@ use alloc::format;
 use alloc::vec::Vec;
 
 use super::locks::Lock;
+use super::sqlite::{self, Database};
 use super::{DEAD, Descriptor, FILE_TYPE, FOLDER, REGULAR, dead};
 use crate::protocol::Wake;
 use crate::report::{Loss, Report};
@@ -61,10 +62,11 @@ impl Files {
     /// same name. A guarded one is judged by its contents at each wake, as ever.
     pub(super) fn adopt(&mut self) {
         let dead = sys::stat(DEAD).map(|dead| dead.identity());
+        let mut databases = Vec::new();
         for file in &mut self.0 {
             let found = sys::fstat(file.first.fd).ok().filter(|now| Ok(now.identity()) != dead);
             let Some(now) = found else {
-                (file.is_stranger, file.first.stat.device) = (true, u64::MAX);
+                (file.is_stranger, file.first.stat.device) = (true, NO_DEVICE);
                 continue;
             };
             let is_as_saved =
@@ -72,11 +74,20 @@ impl Files {
             file.is_stranger = !file.guarded
                 && now.mode & FILE_TYPE == REGULAR
                 && !file.saved.is_some_and(is_as_saved);
+            let identities = [file.first.stat.identity(), now.identity()];
             (file.first.stat.device, file.first.stat.inode) = now.identity();
             let path = sys::path_of(file.first.fd);
-            if !path.ends_with(GONE) {
-                file.path = path;
+            if path.ends_with(GONE) {
+                continue;
             }
+            let paths = [core::mem::replace(&mut file.path, path.clone()), path];
+            if (identities[0] != identities[1] || paths[0] != paths[1]) && file.may_be_sqlite() {
+                databases.push(Database { fd: file.first.fd, identities, paths });
+            }
+        }
+        let stranded = sqlite::follow(databases);
+        for file in self.0.iter_mut().filter(|file| stranded.contains(&file.first.fd)) {
+            file.first.stat.device = NO_DEVICE;
         }
     }
 
@@ -123,6 +134,8 @@ impl Files {
     }
 }
 
+/// A file that was on it counts as deleted.
+const NO_DEVICE: u64 = u64::MAX;
 const GONE: &[u8] = b" (deleted)";
 const JOURNAL_SUFFIXES: [&[u8]; 4] = [b"-wal", b"-shm", b"-journal", b".wal"];
 
@@ -217,6 +230,16 @@ impl File {
     fn database(&self) -> &[u8] {
         let stem = JOURNAL_SUFFIXES.iter().find_map(|suffix| self.path.strip_suffix(*suffix));
         stem.unwrap_or(&self.path)
+    }
+
+    /// A new database is empty until its first commit.
+    fn may_be_sqlite(&self) -> bool {
+        const O_RDWR: usize = 2;
+        let Descriptor { fd, flags, stat, .. } = self.first;
+        let is_new = stat.size == 0 && flags & sys::O_ACCMODE == O_RDWR;
+        stat.mode & FILE_TYPE == REGULAR
+            && self.database() == self.path
+            && (is_new || Sample::of(fd, 16).is_sqlite)
     }
 
     fn is_grouped_with(&self, other: &Self) -> bool {

@@ -8,6 +8,7 @@ mod files;
 mod locks;
 mod pipes;
 mod sockets;
+mod sqlite;
 
 use alloc::format;
 use alloc::vec::Vec;
