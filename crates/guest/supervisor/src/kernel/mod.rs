@@ -160,8 +160,9 @@ impl Kernel {
         self.process.is_expendable.set(true);
     }
 
+    /// One that the watchdog has ended may take a while to exit, and must be given no cell.
     pub(super) fn is_alive(&self) -> bool {
-        !self.is_ended && self.process.status().is_none()
+        !self.is_ended && self.process.status().is_none() && self.process.verdict.get().is_none()
     }
 
     /// Kills it and its subprocesses. Returns their names, and something to wait for its exit with.
