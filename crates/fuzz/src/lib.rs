@@ -7,6 +7,7 @@ mod messages;
 mod network;
 mod policy;
 mod session;
+mod store;
 
 #[derive(Clone, Copy)]
 pub struct Target {
@@ -16,7 +17,7 @@ pub struct Target {
     pub read: fn(&[u8]) -> bool,
 }
 
-pub const TARGETS: [Target; 8] = [
+pub const TARGETS: [Target; 10] = [
     Target { name: "drawing", seeds: mesh::seeds, read: mesh::draw },
     Target { name: "frames", seeds: frames::seeds, read: frames::read },
     Target { name: "image", seeds: image::seeds, read: image::read },
@@ -25,6 +26,8 @@ pub const TARGETS: [Target; 8] = [
     Target { name: "network", seeds: network::seeds, read: network::read },
     Target { name: "policy", seeds: policy::seeds, read: policy::read },
     Target { name: "session", seeds: session::seeds, read: session::read },
+    Target { name: "store-manifest", seeds: store::manifest_seeds, read: store::read_manifest },
+    Target { name: "store-pack", seeds: store::pack_seeds, read: store::read_pack },
 ];
 
 fn block_on<T>(work: impl Future<Output = T>) -> T {
