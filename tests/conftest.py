@@ -19,6 +19,14 @@ ADA, BO = "the-token-of-the-first", "the-token-of-the-second"
 def data_folder(tmp_path_factory):
     """Keeps environments and default workspaces out of the developer's own data folder."""
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+    # Or every server would write a save as it stops, and other tests' replies would mention it.
+    os.environ["TAKEBACK_SAVED_SESSIONS"] = "0"
+
+
+@pytest.fixture
+def automatic_saves(monkeypatch):
+    """Leaves automatic saves on, as they are by default, in the servers that this test starts."""
+    monkeypatch.delenv("TAKEBACK_SAVED_SESSIONS")
 
 
 @pytest.fixture

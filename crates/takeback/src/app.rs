@@ -9,7 +9,8 @@ use anyhow::{Context, bail, ensure};
 use takeback_notebook::kernel;
 use takeback_sandbox::network::{Mirror, Network, Rules};
 use takeback_sandbox::{Backend, Cluster, DataFolder, PackageIndex, Settings};
-use takeback_session::{Pool, Registry, Spec, Tenant};
+use takeback_session::{Archive, Handles, Pool, Registry, Spec, Storage, Tenant};
+use takeback_store::Store;
 use takeback_wire::Limits;
 
 use crate::host_files::HostFiles;
@@ -27,6 +28,8 @@ pub(crate) struct App {
     pub backend: Arc<dyn Backend>,
     pub spec: Arc<Spec>,
     pub workspace: Option<PathBuf>,
+    /// None if the default store cannot be opened.
+    pub storage: Option<Arc<Storage>>,
 }
 
 /// What a command adds to the flags.
@@ -38,6 +41,8 @@ pub(crate) struct Surroundings {
     pub hidden: Vec<PathBuf>,
     /// Is hidden too, and may lie in no shared folder.
     pub token_file: Option<PathBuf>,
+    /// This server's id, if it is behind a [front](crate::front).
+    pub front: Option<String>,
 }
 
 impl App {
@@ -56,13 +61,16 @@ impl App {
             binds.clone().map(|bind| bind.host.clone()).chain(workspace.clone()).collect();
         let guard = options.policy.open(&shared)?;
         guard.iter().for_each(|guard| guard.set_tools(toolbox.signatures()));
-        let Surroundings { is_personal, mut hidden, token_file } = surroundings;
+        let Surroundings { is_personal, mut hidden, token_file, front } = surroundings;
         let secrets: Vec<_> = options.policy.hidden_paths().chain(token_file).collect();
         let read_only = Vec::from_iter(options.policy.read_only_path());
         let reopened =
             secrets.iter().chain(&read_only).filter(|path| path.is_file()).cloned().collect();
         hidden.extend(secrets);
         let data = DataFolder::open()?;
+        let store = open_store(&options, workspace.as_deref())?;
+        let store_folder = store.as_ref().map(|store| store.path().to_owned());
+        hidden.extend(store_folder.filter(|folder| !folder.starts_with(data.path())));
         let ours = data.path().to_owned();
         let host_files = HostFiles::new(
             &options.allowed_dirs,
@@ -114,7 +122,10 @@ impl App {
             max_output: options.max_output as usize,
             notebook: options.notebook.clone(),
         });
-        Ok(Arc::new(Self { options, toolbox, host, guard, backend, spec, workspace }))
+        let (budget, session) = (options.saves.budget, options.saves.session.clone());
+        let budget = Some(budget).filter(|bytes| *bytes > 0);
+        let storage = store.map(|store| Storage::start(store, budget, session, front));
+        Ok(Arc::new(Self { options, toolbox, host, guard, backend, spec, workspace, storage }))
     }
 
     /// Whether sessions can outlive this server, and be shared with its replicas.
@@ -124,18 +135,46 @@ impl App {
 
     /// The sessions of one caller.
     pub(crate) fn new_registry(&self) -> Arc<Registry> {
-        self.new_registry_in(Pool::new(self.backend.clone(), None), self.workspace.clone(), None)
+        self.new_registry_in(
+            Pool::new(self.backend.clone(), None),
+            self.workspace.clone(),
+            None,
+            None,
+        )
     }
 
-    /// The sessions of one of the callers who share `pool`.
+    /// The sessions of one of the callers who share `pool`. Without a `grant`, its saves are those
+    /// of the user who runs the server.
     pub(crate) fn new_registry_in(
         &self,
         pool: Arc<Pool>,
         workspace: Option<PathBuf>,
         tenant: Option<Tenant>,
+        grant: Option<&str>,
     ) -> Arc<Registry> {
+        let handles = match tenant {
+            None => Handles::OneServer,
+            Some(_) if self.keeps_sessions() => Handles::Shared,
+            Some(_) => Handles::AnyServer,
+        };
+        let archive = |storage| Archive::new(storage, grant, workspace.as_deref(), handles);
+        let archive = self.storage.clone().map(archive);
         let spec = self.spec.with_workspace(workspace);
-        Arc::new(Registry::new(pool, spec, self.options.max_sessions as usize, tenant))
+        Arc::new(Registry::new(pool, spec, self.options.max_sessions as usize, tenant, archive))
+    }
+
+    /// From now on, other servers wait for this one's saves.
+    pub(crate) fn begin_stop(&self) {
+        self.storage.iter().for_each(|storage| storage.begin_stop());
+    }
+
+    /// Saves what is saved automatically, and ends every session.
+    pub(crate) async fn save_and_close(&self, registries: &[Arc<Registry>]) {
+        self.begin_stop();
+        futures::future::join_all(registries.iter().map(|each| each.save_and_close_all())).await;
+        if let Some(storage) = &self.storage {
+            storage.finish_stop().await;
+        }
     }
 }
 
@@ -154,6 +193,25 @@ pub(crate) fn toolbox(options: &Options) -> anyhow::Result<Toolbox> {
         toolbox = toolbox.map(tools::notebook::beside_live_notebook);
     }
     Ok(toolbox)
+}
+
+/// A server whose disk is full is still of use, unless its flags ask for a store.
+fn open_store(options: &Options, workspace: Option<&Path>) -> anyhow::Result<Option<Store>> {
+    let store = match options.saves.store.open() {
+        Err(error) if options.saves.store.folder.is_none() && options.saves.session.is_none() => {
+            tracing::warn!("No session can be saved: {error:#}");
+            return Ok(None);
+        }
+        opened => opened?,
+    };
+    for shown in options.binds.iter().map(|bind| &*bind.host).chain(workspace) {
+        ensure!(
+            !shown.starts_with(store.path()),
+            "cells would be shown '{}', which lies in the store of saved sessions; give --session-store a folder of its own",
+            shown.display()
+        );
+    }
+    Ok(Some(store))
 }
 
 /// Refuses flags that a pod cannot honour, and then finds the cluster.

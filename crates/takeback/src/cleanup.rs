@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::Args;
 use takeback_sandbox::{Cluster, DataFolder, Docker};
 
+use crate::options::StoreOption;
 use crate::units::duration;
 
 #[derive(Args)]
@@ -19,6 +20,8 @@ pub(crate) struct Options {
     /// Also remove this namespace's ended pods. Without it, no cluster is asked anything.
     #[arg(long, value_name = "NAME", value_parser = crate::kubernetes::object_name)]
     kubernetes_namespace: Option<String>,
+    #[command(flatten)]
+    store: StoreOption,
 }
 
 pub(crate) async fn run(options: Options) -> anyhow::Result<()> {
@@ -31,6 +34,9 @@ pub(crate) async fn run(options: Options) -> anyhow::Result<()> {
         eprintln!("Docker was left alone: {error}");
         Vec::new()
     });
+    if let Err(error) = options.store.open().and_then(|store| Ok(store.collect()?)) {
+        eprintln!("Saved sessions were left alone: {error:#}");
+    }
     let folders = remove_folders(&data, options.workspaces, options.set_aside);
     removed.extend(folders.iter().map(|path| path.display().to_string()));
     removed.extend(pods.iter().map(|name| format!("pod/{name}")));

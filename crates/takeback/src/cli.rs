@@ -5,11 +5,12 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::mcp;
 use crate::options::Options;
 use crate::policy_commands::{ApprovalsCommand, PolicyCommand};
 use crate::proxy::ProxyCommand;
 use crate::serve::{self, ServeOptions};
+use crate::sessions_command::SessionsCommand;
+use crate::{front, mcp};
 
 /// A Python runtime for AI agents in which any cell can be taken back.
 ///
@@ -44,6 +45,8 @@ enum Command {
     Serve(Box<ServeOptions>),
     /// Put a policy in front of another MCP server.
     Proxy(Box<ProxyCommand>),
+    /// List, show or delete saved sessions.
+    Sessions(SessionsCommand),
     /// Check a policy file.
     #[command(subcommand)]
     Policy(PolicyCommand),
@@ -79,13 +82,24 @@ pub(crate) fn run() -> anyhow::Result<ExitCode> {
         Command::Doctor(options) => return on_one_thread(crate::doctor::run(*options)),
         Command::Build(options) => crate::images::build(options)?,
         Command::Cleanup(options) => on_one_thread(crate::cleanup::run(options))?,
-        Command::Mcp(options) => on_one_thread(mcp::serve_stdio(*options))?,
+        Command::Mcp(options) => return on_one_thread(serve_stdio(*options)),
         Command::Serve(options) => serve::run(*options)?,
         Command::Proxy(command) => return on_one_thread(command.run()),
+        Command::Sessions(command) => on_one_thread(command.run())?,
         Command::Policy(command) => return command.run(),
         Command::Approvals(command) => return command.run(),
     }
     Ok(ExitCode::SUCCESS)
+}
+
+async fn serve_stdio(options: Options) -> anyhow::Result<ExitCode> {
+    let id = front::step_behind();
+    if id.is_none()
+        && let Some(code) = front::run(&options.saves).await?
+    {
+        return Ok(code);
+    }
+    mcp::serve_stdio(options, id).await.map(|()| ExitCode::SUCCESS)
 }
 
 /// One thread answers soonest, as no call has to wake another.

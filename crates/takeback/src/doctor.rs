@@ -37,7 +37,9 @@ struct Report {
     has_fault: bool,
 }
 
-pub(crate) async fn run(options: Options) -> anyhow::Result<ExitCode> {
+pub(crate) async fn run(mut options: Options) -> anyhow::Result<ExitCode> {
+    // Its own cells are nobody's work.
+    (options.saves.budget, options.saves.session) = (0, None);
     let app = App::new(options, Surroundings::default())?;
     let registry = app.new_registry();
     let session = registry.session(DEFAULT_SESSION, Arc::new(|_| ()))?;

@@ -2,9 +2,11 @@
 
 use std::path::PathBuf;
 
+use anyhow::Context;
 use clap::{Args, ValueEnum};
-use takeback_sandbox::Bind;
 use takeback_sandbox::network::{Allowed, Mode};
+use takeback_sandbox::{Bind, DataFolder};
+use takeback_store::{Name, Store};
 
 use crate::policy::PolicyOptions;
 use crate::tools::Wait;
@@ -102,6 +104,9 @@ pub(crate) struct Options {
     pub binds: Vec<Bind>,
 
     #[command(flatten)]
+    pub saves: SaveOptions,
+
+    #[command(flatten)]
     pub notebook: crate::tools::notebook::Flags,
 
     #[command(flatten)]
@@ -112,6 +117,30 @@ pub(crate) struct Options {
 
     #[command(flatten)]
     pub cad: crate::tools::cad::CadOptions,
+}
+
+#[derive(Args, Clone)]
+pub(crate) struct SaveOptions {
+    /// Make the default session this saved one: resume it if it exists, and keep it saved.
+    #[arg(long, value_name = "NAME", help_heading = "Saved sessions", value_parser = session_name)]
+    pub session: Option<Name>,
+    #[command(flatten)]
+    pub store: StoreOption,
+    /// The disk space for automatic saves, the oldest of which give way. 0 turns them off. Named saves do not count.
+    #[arg(long = "saved-sessions", value_name = "SIZE", default_value = "10G", env = "TAKEBACK_SAVED_SESSIONS", hide_env_values = true, help_heading = "Saved sessions", value_parser = size)]
+    pub budget: u64,
+}
+
+#[derive(Args, Clone)]
+pub(crate) struct StoreOption {
+    /// Where saved sessions are kept. Servers may share one. Default: `sessions` in your data folder.
+    #[arg(
+        id = "session_store",
+        long = "session-store",
+        value_name = "DIR",
+        help_heading = "Saved sessions"
+    )]
+    pub folder: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -145,6 +174,33 @@ impl Options {
     pub(crate) fn sandbox_kind(&self) -> SandboxKind {
         let implied = self.container_tag.as_ref().map(|_| SandboxKind::Docker);
         self.sandbox.or(implied).unwrap_or(SandboxKind::Local)
+    }
+}
+
+impl SaveOptions {
+    pub(crate) fn saves_at_stop(&self) -> bool {
+        self.budget > 0 || self.session.is_some()
+    }
+}
+
+impl StoreOption {
+    pub(crate) fn open(&self) -> anyhow::Result<Store> {
+        match &self.folder {
+            Some(folder) => Store::open(folder)
+                .with_context(|| format!("cannot use '{}' as --session-store", folder.display())),
+            None => Store::open(&DataFolder::open()?.path().join("sessions"))
+                .context("cannot open the store of saved sessions"),
+        }
+    }
+}
+
+fn session_name(text: &str) -> Result<Name, String> {
+    match Name::new(text).map_err(|error| error.to_string())? {
+        name if name.is_automatic() => Err(
+            "names that begin with 'auto-' are those of automatic saves; resume_session takes them"
+                .to_owned(),
+        ),
+        name => Ok(name),
     }
 }
 

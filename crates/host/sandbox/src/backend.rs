@@ -39,6 +39,8 @@ pub struct LaunchRequest {
     pub id: String,
     /// The host folder to show as `/app`. Without one, the back end makes a fresh one.
     pub workspace: Option<PathBuf>,
+    /// The Python environment that a saved session ran on, to use if it is still here and fits.
+    pub environment: Option<String>,
     pub limits: HardLimits,
     pub report: Report,
 }
@@ -71,6 +73,8 @@ pub struct Launched {
     pub guest: Guest,
     /// Where a person finds `/app` on the host, if it is there.
     pub host_workspace: Option<PathBuf>,
+    /// The folder of the Python environment, if it is one in the data folder.
+    pub environment: Option<PathBuf>,
     /// Dropping this ends the sandbox and removes its scratch files.
     pub guard: Box<dyn Any + Send + Sync>,
 }

@@ -15,6 +15,8 @@ use anyhow::Context;
 pub(crate) use takeback_shared::entry::{lock_path, remove_entry, remove_tree};
 
 const MAX_ENVIRONMENT_AGE: Duration = Duration::from_secs(30 * 24 * 60 * 60);
+/// In an environment, a folder of links to the saved sessions that ran on it.
+const NEEDED_BY: &str = "needed-by";
 
 /// `$XDG_DATA_HOME/takeback`, by default `~/.local/share/takeback`.
 #[derive(Clone, Debug)]
@@ -157,11 +159,7 @@ impl DataFolder {
                 (path, None)
             }
         };
-        // Replies give paths under this name, so it must be the same in every release.
-        let digest =
-            ring::digest::digest(&ring::digest::SHA256, path.as_os_str().as_encoded_bytes());
-        let key = digest.as_ref()[..8].iter().fold(0, |key, &byte| key << 8 | u64::from(byte));
-        let set_aside = self.lease(Category::SetAside, &format!("{key:016x}"))?;
+        let set_aside = self.lease(Category::SetAside, &short_hash(&path))?;
         Ok(Workspace { path, set_aside, _lease: lease })
     }
 
@@ -215,10 +213,34 @@ impl Category {
     }
 }
 
+/// Keeps the Python environment in this folder from expiring for as long as `file` exists.
+pub fn keep_environment(environment: &Path, file: &Path) -> io::Result<()> {
+    let links = environment.join(NEEDED_BY);
+    fs::create_dir_all(&links)?;
+    match std::os::unix::fs::symlink(file, links.join(short_hash(file))) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        linked => linked,
+    }
+}
+
+fn is_needed(environment: &Path) -> bool {
+    let has_gone = |link: &PathBuf| link.try_exists().is_ok_and(|exists| !exists);
+    let (gone, kept): (Vec<_>, Vec<_>) = entries(&environment.join(NEEDED_BY)).partition(has_gone);
+    gone.iter().for_each(|link| drop(fs::remove_file(link)));
+    !kept.is_empty()
+}
+
+/// Replies give paths under this name, so it must be the same in every release.
+fn short_hash(path: &Path) -> String {
+    let digest = ring::digest::digest(&ring::digest::SHA256, path.as_os_str().as_encoded_bytes());
+    let key = digest.as_ref()[..8].iter().fold(0, |key, &byte| key << 8 | u64::from(byte));
+    format!("{key:016x}")
+}
+
 /// Removes an unused entry if it is empty or old enough, and says whether it did.
 fn retire(path: &Path, category: Category, max_age: Duration) -> io::Result<bool> {
     let mut lock = File::options().write(true).open(lock_path(path))?;
-    if lock.try_lock().is_err() {
+    if lock.try_lock().is_err() || category == Category::Environments && is_needed(path) {
         return Ok(false);
     }
     // A lease empties the lock file, so the time of this write is when it was first seen unused.

@@ -19,7 +19,7 @@ mod variables;
 pub use backend::{
     Address, Backend, Guest, HardLimits, LaunchRequest, Launched, Report, Residence, Resident,
 };
-pub use data::DataFolder;
+pub use data::{DataFolder, keep_environment};
 pub use docker::{DEFAULT_BASE, DEFAULT_TAG, Docker, build_image, read_dependencies, run_command};
 pub use index::PackageIndex;
 pub use kubernetes::{Cluster, Kubernetes, PodSettings};

@@ -9,6 +9,9 @@ use takeback_shared::lock;
 use crate::error::{Error, Result};
 use crate::queue::Queue;
 
+/// The handle of the session that a call uses when it names none.
+pub const DEFAULT_SESSION: &str = "default";
+
 #[derive(Default)]
 pub(crate) struct Branch {
     /// What callers know it by. Only the registry's table of names says where it is.

@@ -31,6 +31,10 @@ pub enum Error {
     )]
     Expired { after: Duration, keeps_files: bool },
     #[error(
+        "The session was saved when it went idle, and that save has since expired or been deleted, so its state is lost. Nothing was run. The next call starts a new sandbox."
+    )]
+    SaveGone,
+    #[error(
         "The branch '{0}' went with its sandbox, which expired or ended, so its state is lost. fork_session makes a new one."
     )]
     BranchLost(String),
@@ -42,8 +46,8 @@ pub enum Error {
         "The connection to the sandbox failed ({0}), and the cell may still be running. wait_for_cell connects again."
     )]
     Unreachable(LinkFailure),
-    #[error("Unknown session '{handle:.200}'. Known sessions: {known}.")]
-    UnknownSession { handle: String, known: String },
+    #[error("Unknown session '{handle:.200}'. Known sessions: {known}.{hint}")]
+    UnknownSession { handle: String, known: String, hint: String },
 }
 
 /// Why a sandbox cannot be reached.

@@ -9,6 +9,7 @@ use takeback_wire::{self as wire, JobId, Operation, Output, Request};
 use tokio::sync::Notify;
 
 use crate::branch::Branch;
+use crate::changes::Change;
 use crate::error::{Error, Result};
 use crate::exchange::Exchange;
 use crate::execution::Execution;
@@ -25,6 +26,7 @@ pub struct Running {
     /// Set if it is the cell of a call that may reply before it ends.
     execution: Option<Arc<Execution>>,
     is_answered: bool,
+    change: Option<Change>,
 }
 
 pub enum Event<T = Outcome> {
@@ -62,8 +64,10 @@ impl Running {
         execution: Option<Arc<Execution>>,
     ) -> Result<Self> {
         let job = exchange.sandbox.new_job_id();
+        let change = exchange.sandbox.changes.begin(&operation);
         exchange.queue(&Request::Start { job, branch: branch.number, operation })?;
         let mut running = Self::watching(exchange, branch, job, report, None);
+        running.change = change;
         running.exchange.ask(&Request::Watch { job, cursor: 0 }).await?;
         if let Some(execution) = &execution {
             execution.add(job).await?;
@@ -80,7 +84,16 @@ impl Running {
         execution: Option<Arc<Execution>>,
     ) -> Self {
         let interrupter = Interrupter::default();
-        Self { exchange, job, branch, report, interrupter, execution, is_answered: false }
+        Self {
+            exchange,
+            job,
+            branch,
+            report,
+            interrupter,
+            execution,
+            is_answered: false,
+            change: None,
+        }
     }
 
     pub(crate) async fn outcome(mut self) -> Result<(Outcome, Vec<u8>)> {

@@ -19,7 +19,7 @@ const LOG_INTERVAL: Duration = Duration::from_secs(3);
 pub(crate) struct Launch {
     sandbox: Shared<BoxFuture<'static, Result<Arc<Sandbox>>>>,
     progress: watch::Receiver<String>,
-    task: AbortHandle,
+    task: Option<AbortHandle>,
 }
 
 impl Launch {
@@ -50,7 +50,12 @@ impl Launch {
         let abort = task.abort_handle();
         let sandbox =
             task.map(|joined| joined.unwrap_or_else(|_| Err(Error::closed()))).boxed().shared();
-        Self { sandbox, progress, task: abort }
+        Self { sandbox, progress, task: Some(abort) }
+    }
+
+    pub(crate) fn ready(sandbox: Arc<Sandbox>) -> Self {
+        let sandbox = std::future::ready(Ok(sandbox)).boxed().shared();
+        Self { sandbox, progress: watch::channel(String::new()).1, task: None }
     }
 
     pub(crate) async fn wait(mut self, report: &Report) -> Result<Arc<Sandbox>> {
@@ -72,7 +77,7 @@ impl Launch {
     }
 
     pub(crate) fn end(self) {
-        self.task.abort();
+        self.task.iter().for_each(AbortHandle::abort);
         if let Some(Ok(sandbox)) = self.outcome() {
             sandbox.end();
         }

@@ -4,27 +4,33 @@ use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::archive::Archive;
+use crate::branch::DEFAULT_SESSION;
 use crate::persistent::{PersistentSandboxes, Tenant};
 use crate::{Pool, Reason, Refusal, Result};
-
-/// The handle of the session that a call uses when it names none.
-pub const DEFAULT_SESSION: &str = "default";
 
 /// What one owner's sandboxes have in common.
 pub(crate) struct Owner {
     pub pool: Arc<Pool>,
     /// Present where sandboxes outlive this server.
     pub persistent: Option<PersistentSandboxes>,
+    /// None where nothing is saved.
+    pub archive: Option<Arc<Archive>>,
     pub max_sandboxes: usize,
     /// For all but the default session, for which there is always room.
     permits: Arc<Semaphore>,
 }
 
 impl Owner {
-    pub(crate) fn new(pool: Arc<Pool>, max_sandboxes: usize, tenant: Option<Tenant>) -> Self {
+    pub(crate) fn new(
+        pool: Arc<Pool>,
+        max_sandboxes: usize,
+        tenant: Option<Tenant>,
+        archive: Option<Arc<Archive>>,
+    ) -> Self {
         let persistent = tenant.and_then(|tenant| PersistentSandboxes::new(&pool.backend, tenant));
         let permits = Arc::new(Semaphore::new(max_sandboxes.saturating_sub(1)));
-        Self { pool, persistent, max_sandboxes, permits }
+        Self { pool, persistent, archive, max_sandboxes, permits }
     }
 
     /// One sandbox's share of the owner's limit and of the pool's.

@@ -35,6 +35,10 @@ impl PersistentSandboxes {
         Some(Self { backend: backend.clone(), tenant })
     }
 
+    pub(crate) fn idle(&self) -> Duration {
+        self.tenant.idle
+    }
+
     /// Joins the handle's sandbox or starts one, unless the one that was `known` has gone.
     pub(crate) async fn open(
         self,
@@ -53,7 +57,7 @@ impl PersistentSandboxes {
             self.residence().join_or_start(&address, self.tenant.idle, limits, &report).await;
         let Resident { id, launched } =
             joined.map_err(|error| Error::NotStarted(format!("{error:#}")))?;
-        let started = Sandbox::connect(id.clone(), launched, &spec, report).await;
+        let started = Sandbox::connect(id.clone(), launched, &spec, false, report).await;
         // A supervisor whose Python did not start would give that answer for ever.
         if let Err(Error::Refused(refusal)) = started {
             self.remove(&handle, Some(&id)).await?;

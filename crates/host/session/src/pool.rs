@@ -9,7 +9,7 @@ use takeback_shared::lock;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
 use crate::launch::Launch;
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Purpose, Sandbox};
 use crate::{Reason, Refusal, Result, Spec};
 
 /// Lets the first cell of a sandbox that was just handed out run before its successor starts.
@@ -100,7 +100,7 @@ impl Pool {
     }
 
     fn launch(&self, spec: Arc<Spec>) -> Launch {
-        Launch::spawn(|report| Sandbox::launch(self.backend.clone(), spec, report))
+        Launch::spawn(|report| Sandbox::launch(self.backend.clone(), spec, Purpose::Clean, report))
     }
 }
 

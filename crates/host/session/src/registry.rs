@@ -1,5 +1,8 @@
 //! One owner's sessions, in a table by name.
 
+mod hints;
+mod saves;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -9,8 +12,10 @@ use takeback_sandbox::Report;
 use takeback_shared::lock;
 use takeback_wire::{BranchInfo, Forked, MAX_STREAMS, Operation, Point, Request, TRUNK, list};
 
-use crate::branch::Branch;
-use crate::owner::{DEFAULT_SESSION, Owner};
+use crate::archive::Archive;
+use crate::branch::{Branch, DEFAULT_SESSION};
+use crate::owner::Owner;
+use crate::resuming::Origin;
 use crate::sandbox::new_id;
 use crate::slot::Slot;
 use crate::wording::state::losses;
@@ -36,9 +41,15 @@ impl Registry {
         spec: Arc<Spec>,
         max_sandboxes: usize,
         tenant: Option<Tenant>,
+        archive: Option<Arc<Archive>>,
     ) -> Self {
-        let owner = Arc::new(Owner::new(pool, max_sandboxes, tenant));
-        Self { owner, spec, names: Mutex::default() }
+        let session = archive.as_ref().and_then(|archive| archive.storage.session.clone());
+        let owner = Arc::new(Owner::new(pool, max_sandboxes, tenant, archive));
+        let registry = Self { owner, spec, names: Mutex::default() };
+        if let Some(name) = session {
+            registry.slot_from(DEFAULT_SESSION, Origin::Session(name));
+        }
+        registry
     }
 
     /// Starts the default session's sandbox without waiting for it.
@@ -53,17 +64,25 @@ impl Registry {
             let slot = self.slot(DEFAULT_SESSION);
             return Ok(Session::new(slot.clone(), slot.trunk.clone(), report));
         }
-        let found = lock(&self.names).get(handle).cloned();
+        let found = self.open_branch(handle).or_else(|| lock(&self.names).get(handle).cloned());
         let (slot, branch) = found.ok_or_else(|| Error::UnknownSession {
             handle: handle.to_owned(),
             known: list(&self.handles(), ", "),
+            hint: String::new(),
         })?;
         branch.require_open()?;
         Ok(Session::new(slot, branch, report))
     }
 
-    /// As [`Self::session`], but also finds the sessions that other servers have made.
+    /// As [`Self::session`], but also finds the sessions that other servers have made or saved.
     pub async fn find(&self, handle: &str, report: Report) -> Result<Session> {
+        match self.find_running(handle, report.clone()).await {
+            Err(error) => self.find_saved(handle, error, report).await,
+            found => found,
+        }
+    }
+
+    async fn find_running(&self, handle: &str, report: Report) -> Result<Session> {
         let known = self.session(handle, report.clone());
         if known.is_ok() || self.owner.persistent.is_none() {
             return known;
@@ -121,11 +140,11 @@ impl Registry {
     pub async fn close(&self, session: &Session) -> Result<Vec<String>> {
         let Session { slot, branch, .. } = session;
         if branch.number == TRUNK {
-            let closed = self.close_sandbox(slot);
+            let closed = self.close_with_saves(slot).await;
             if let Some(persistent) = &self.owner.persistent {
                 persistent.remove(&branch.handle, None).await?;
             }
-            return Ok(closed);
+            return closed;
         }
         let mut exchange = session.request(&Request::Close { branch: branch.number }).await?;
         self.remove_branch(slot, branch);
@@ -133,7 +152,8 @@ impl Registry {
     }
 
     /// Ends each sandbox that no call has used for `limit`. Call it often, as it also notes which
-    /// are busy. The next call in such a session says that it expired, and the one after works.
+    /// are busy. The next call in such a session resumes its save. Where it has none, that call says
+    /// that it expired, and the one after works.
     pub fn expire_idle(&self, now: Instant, limit: Duration) {
         let slots = self.slots();
         slots.iter().for_each(|slot| slot.expire_if_idle(now, limit));
@@ -153,8 +173,9 @@ impl Registry {
 
     fn handles(&self) -> Vec<String> {
         let default = self.slot(DEFAULT_SESSION);
-        let is_open =
-            |slot: &Arc<Slot>| Arc::ptr_eq(slot, &default) || slot.vacant_since().is_none();
+        let is_open = |slot: &Arc<Slot>| {
+            Arc::ptr_eq(slot, &default) || slot.vacant_since().is_none() || slot.is_resuming()
+        };
         self.slots().into_iter().filter(is_open).flat_map(|slot| handles_in(&slot)).collect()
     }
 
@@ -205,10 +226,21 @@ impl Registry {
         closed
     }
 
+    /// Branches that came with a resumed save are known only to their slot.
+    fn open_branch(&self, handle: &str) -> Option<(Arc<Slot>, Arc<Branch>)> {
+        let slot = lock(&self.names).get(handle.split_once('.')?.0)?.0.clone();
+        let branch = slot.branches().into_iter().find(|branch| branch.handle == handle)?;
+        Some((slot, branch))
+    }
+
     /// Makes one if there is none of that name.
     fn slot(&self, handle: &str) -> Arc<Slot> {
+        self.slot_from(handle, Origin::Clean)
+    }
+
+    fn slot_from(&self, handle: &str, origin: Origin) -> Arc<Slot> {
         let new = || {
-            let slot = Slot::new(handle.to_owned(), self.spec.clone(), self.owner.clone());
+            let slot = Slot::new(handle.to_owned(), self.spec.clone(), self.owner.clone(), origin);
             (slot.clone(), slot.trunk.clone())
         };
         lock(&self.names).entry(handle.to_owned()).or_insert_with(new).0.clone()

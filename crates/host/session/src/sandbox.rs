@@ -3,15 +3,17 @@
 use std::any::Any;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use takeback_sandbox::{Backend, LaunchRequest, Launched, Report};
 use takeback_shared::lock;
 use takeback_wire::{Event, JobId, Link, Request, Settings, Side, Started};
 
+use crate::changes::Changes;
 use crate::connection::Connection;
 use crate::error::{Error, Result};
 use crate::notes::Notes;
+use crate::saver::Saver;
 use crate::spec::Spec;
 use crate::streams::{Streams, one_line};
 use crate::wording::{failed_preload, snapshot_error};
@@ -28,21 +30,46 @@ pub(crate) struct Sandbox {
     pub notes: Notes,
     /// For the next reply, whichever tool gives it.
     pub urgent_notes: Notes,
+    /// The folder of its Python environment, if that is one in the data folder.
+    pub environment: Option<PathBuf>,
+    /// The numbers of the branches that came with a resumed save.
+    pub branches: Vec<u32>,
+    pub changes: Arc<Changes>,
+    /// Set once a session has it, where there is a store.
+    pub saver: OnceLock<Saver>,
     last_job: AtomicU64,
     guard: Mutex<Option<Box<dyn Any + Send + Sync>>>,
+}
+
+pub(crate) enum Purpose {
+    Clean,
+    /// Python is not started. It has the name of the Python environment that the save ran on.
+    Resume(Option<String>),
 }
 
 impl Sandbox {
     pub(crate) async fn launch(
         backend: Arc<dyn Backend>,
         spec: Arc<Spec>,
+        purpose: Purpose,
         report: Report,
     ) -> Result<Self> {
         let (id, workspace, limits) = (new_id(), spec.workspace.clone(), spec.hard_limits());
-        let request = LaunchRequest { id: id.clone(), workspace, limits, report: report.clone() };
+        let (awaits_resume, environment) = match purpose {
+            Purpose::Clean => (false, None),
+            Purpose::Resume(environment) => (true, environment),
+        };
+        let request = LaunchRequest {
+            id: id.clone(),
+            workspace,
+            environment,
+            limits,
+            report: report.clone(),
+        };
         let launched = backend.launch(request).await;
         let launched = launched.map_err(|error| Error::NotStarted(format!("{error:#}")))?;
-        Self::connect(id, launched, &spec, report).await.map_err(|error| match error {
+        Self::connect(id, launched, &spec, awaits_resume, report).await.map_err(|error| match error
+        {
             Error::Refused(refusal) => Error::NotStarted(refusal.message),
             other => other,
         })
@@ -53,9 +80,10 @@ impl Sandbox {
         id: String,
         launched: Launched,
         spec: &Spec,
+        awaits_resume: bool,
         report: Report,
     ) -> Result<Self> {
-        let Launched { reader, writer, guest, host_workspace, guard } = launched;
+        let Launched { reader, writer, guest, host_workspace, environment, guard } = launched;
         let (link, streams) = Link::start(reader, writer, Side::Host);
         let notes = Notes::default();
         let (network, set_aside) = (spec.network.clone(), guest.set_aside.clone());
@@ -63,6 +91,7 @@ impl Sandbox {
         let connection = Connection::greet(link, spec.heartbeat_timeout).await?;
 
         match spec.preload.as_slice() {
+            _ if awaits_resume => {}
             [] => report("Starting Python"),
             modules => report(&format!("Starting Python and importing {}", modules.join(", "))),
         }
@@ -78,7 +107,7 @@ impl Sandbox {
             preload: spec.preload.clone(),
             preload_timeout: spec.preload_timeout,
             snapshots: spec.snapshots,
-            awaits_resume: false,
+            awaits_resume,
             debug: tracing::enabled!(tracing::Level::DEBUG),
             limits: spec.limits,
         }));
@@ -94,7 +123,8 @@ impl Sandbox {
             Err(error) => return Err(Error::no_answer(&error)),
         };
 
-        let no_snapshots = started.snapshots_off.iter().filter(|_| spec.snapshots);
+        let no_snapshots =
+            started.snapshots_off.iter().filter(|_| spec.snapshots && !awaits_resume);
         let no_snapshots = no_snapshots
             .map(snapshot_error)
             .map(|reason| format!("Snapshots are off, so a crash loses all variables: {reason}."));
@@ -110,6 +140,10 @@ impl Sandbox {
             connection,
             notes,
             urgent_notes: Notes::default(),
+            environment,
+            branches: Vec::new(),
+            changes: Arc::default(),
+            saver: OnceLock::new(),
             // Other servers may be starting jobs in the same sandbox.
             last_job: AtomicU64::new(uuid::Uuid::new_v4().as_u64_pair().1 >> 1),
             guard: Mutex::new(Some(guard)),
@@ -120,10 +154,17 @@ impl Sandbox {
         self.last_job.fetch_add(1, Ordering::Relaxed)
     }
 
+    pub(crate) fn environment_name(&self) -> Option<String> {
+        Some(self.environment.as_ref()?.file_name()?.to_str()?.to_owned())
+    }
+
     /// Ends it now, though calls still refer to it.
     pub(crate) fn end(&self) {
         self.connection.close();
         lock(&self.guard).take();
+        if let Some(saver) = self.saver.get() {
+            lock(&saver.claim).take();
+        }
     }
 }
 

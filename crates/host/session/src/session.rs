@@ -181,6 +181,12 @@ impl Session {
     /// For a request that is no job.
     pub(crate) async fn request(&self, request: &Request) -> Result<Exchange> {
         let mut exchange = self.exchange().await?;
+        if matches!(
+            request,
+            Request::Upload { .. } | Request::Remove { .. } | Request::Close { .. }
+        ) {
+            exchange.sandbox.changes.mark();
+        }
         exchange.ask(request).await?;
         Ok(exchange)
     }
@@ -221,7 +227,7 @@ impl Session {
         Exchange::open(self.slot.clone(), self.sandbox().await?, self.is_background).await
     }
 
-    async fn sandbox(&self) -> Result<Arc<Sandbox>> {
+    pub(crate) async fn sandbox(&self) -> Result<Arc<Sandbox>> {
         let report_loss = || if self.is_background { Ok(()) } else { self.slot.report_loss() };
         report_loss()?;
         self.branch.require_open()?;

@@ -6,16 +6,21 @@ use std::time::{Duration, Instant};
 
 use takeback_sandbox::Report;
 use takeback_shared::lock;
+use takeback_store::Name;
 use takeback_wire::TRUNK;
 use tokio::sync::OwnedSemaphorePermit;
 
-use crate::branch::Branch;
+use crate::branch::{Branch, DEFAULT_SESSION};
 use crate::error::{Error, LinkFailure, Result};
 use crate::launch::Launch;
 use crate::owner::Owner;
+use crate::resuming::{Origin, Start};
 use crate::sandbox::Sandbox;
+use crate::saving;
 use crate::spec::Spec;
 use crate::streams::one_line;
+use crate::wording::refusal::Refusal;
+use crate::wording::saves::resume_call;
 
 pub(crate) struct Slot {
     /// The first session, which outlasts each sandbox.
@@ -36,49 +41,124 @@ struct State {
     /// The id of a sandbox that outlives our connections, to tell it from a successor.
     known: Option<String>,
     last_used: Instant,
+    origin: Origin,
+    /// The time of the save that was made as the last sandbox went idle.
+    left_at: Option<u64>,
+    is_saving_idle: bool,
+    /// The last automatic save of a sandbox that was lost, for its successor to mention.
+    lost_save: Option<Name>,
 }
 
 impl Slot {
-    pub(crate) fn new(handle: String, spec: Arc<Spec>, owner: Arc<Owner>) -> Arc<Self> {
+    pub(crate) fn new(
+        handle: String,
+        spec: Arc<Spec>,
+        owner: Arc<Owner>,
+        origin: Origin,
+    ) -> Arc<Self> {
         let (launch, permits, branches, unreported, known) = Default::default();
+        let (left_at, is_saving_idle, lost_save) = Default::default();
         let last_used = Instant::now();
-        let state = State { spec, launch, permits, branches, unreported, known, last_used };
+        let state = State {
+            spec,
+            launch,
+            permits,
+            branches,
+            unreported,
+            known,
+            last_used,
+            origin,
+            left_at,
+            is_saving_idle,
+            lost_save,
+        };
         Arc::new(Self { trunk: Branch::new(handle, TRUNK), owner, state: state.into() })
     }
 
     /// Starts the sandbox if there is none, and counts as a use.
     pub(crate) fn start(&self) -> Result<Launch> {
         self.drop_broken_connection();
-        let State { spec, launch, permits, known, last_used, .. } = &mut *lock(&self.state);
+        let State { spec, launch, permits, known, last_used, origin, left_at, .. } =
+            &mut *lock(&self.state);
         self.trunk.require_open()?;
         *last_used = Instant::now();
         let handle = &self.trunk.handle;
         if permits.is_none() {
             *permits = Some(self.owner.permits(handle)?);
         }
-        let new = || match self.owner.persistent.clone() {
-            Some(persistent) => Launch::spawn(|report| {
+        // Whoever had the save when no call was waiting for it may have stopped since.
+        launch.take_if(|launch| matches!(launch.outcome(), Some(Err(Error::Refused(_)))));
+        let archive = self.owner.archive.as_ref().filter(|_| !matches!(origin, Origin::Clean));
+        let new = || match (archive, self.owner.persistent.clone()) {
+            (Some(archive), _) => {
+                let start = Start {
+                    owner: self.owner.clone(),
+                    archive: archive.clone(),
+                    handle: handle.clone(),
+                    origin: origin.clone(),
+                    spec: spec.clone(),
+                    left_at: *left_at,
+                    known: known.clone(),
+                };
+                Launch::spawn(|report| start.run(report))
+            }
+            (None, Some(persistent)) => Launch::spawn(|report| {
                 persistent.open(handle.clone(), known.clone(), spec.clone(), report)
             }),
-            None => self.owner.pool.take(spec),
+            (None, None) => self.owner.pool.take(spec),
         };
         Ok(launch.get_or_insert_with(new).clone())
     }
 
     pub(crate) async fn sandbox(&self, report: &Report) -> Result<Arc<Sandbox>> {
         let started = self.start()?.wait(report).await;
+        if let Ok(sandbox) = &started {
+            self.take_in(&mut lock(&self.state), sandbox);
+        }
         if let Err(error) = &started {
             // The next call tries again.
             let mut state = lock(&self.state);
             if state.launch.take_if(|launch| matches!(launch.outcome(), Some(Err(_)))).is_some() {
                 state.permits = None;
-                if matches!(error, Error::Lost(_)) {
+                if matches!(error, Error::Lost(_) | Error::SaveGone) {
                     self.owner.pool.counts().lost += 1;
                     state.forget_sandbox(error.clone());
                 }
             }
         }
         started
+    }
+
+    /// Ends the sandbox, if there is one, and puts a resumed one in its place.
+    pub(crate) fn replace(&self, sandbox: Sandbox, spec: Arc<Spec>) -> Result<()> {
+        let (state, sandbox) = (&mut *lock(&self.state), Arc::new(sandbox));
+        self.trunk.require_open()?;
+        if state.permits.is_none() {
+            state.permits = Some(self.owner.permits(&self.trunk.handle)?);
+        }
+        state.launch.replace(Launch::ready(sandbox.clone())).into_iter().for_each(Launch::end);
+        for branch in state.branches.drain(..) {
+            let gone =
+                format!("The branch '{}' went when its session resumed a save.", branch.handle);
+            branch.end(Refusal::other(gone).into());
+        }
+        (state.spec, state.known, state.unreported, state.lost_save) = (spec, None, None, None);
+        state.last_used = Instant::now();
+        self.take_in(state, &sandbox);
+        Ok(())
+    }
+
+    pub(crate) fn origin(&self) -> Origin {
+        lock(&self.state).origin.clone()
+    }
+
+    /// Whether its next call may bring a save back.
+    pub(crate) fn is_resuming(&self) -> bool {
+        let state = lock(&self.state);
+        let is_taken_in = |sandbox: Arc<Sandbox>| {
+            sandbox.saver.get().is_some_and(|saver| saver.timer.get().is_some())
+        };
+        !matches!(state.origin, Origin::Clean) && !state.sandbox().is_some_and(is_taken_in)
     }
 
     /// Fails once for each loss of state that no call of the agent's has met.
@@ -114,10 +194,13 @@ impl Slot {
         error
     }
 
-    /// Ends the sandbox if no call has used it for `limit`.
-    pub(crate) fn expire_if_idle(&self, now: Instant, limit: Duration) {
+    /// Ends the sandbox if no call has used it for `limit`, once it is saved.
+    pub(crate) fn expire_if_idle(self: &Arc<Self>, now: Instant, limit: Duration) {
         self.drop_broken_connection();
         let mut state = lock(&self.state);
+        if state.is_saving_idle {
+            return;
+        }
         let is_starting = state.launch.as_ref().is_some_and(|launch| launch.outcome().is_none());
         let sandbox = state.sandbox();
         if is_starting
@@ -126,16 +209,15 @@ impl Slot {
         {
             state.last_used = now;
         } else if now.saturating_duration_since(state.last_used) > limit {
-            (state.launch, state.permits) = (None, None);
             match sandbox {
                 // Another server may be using it. If none is, it ends itself.
                 Some(sandbox) if self.owner.persistent.is_some() => state.disconnect(&sandbox),
-                Some(sandbox) => {
-                    self.owner.pool.counts().expired += 1;
-                    let keeps_files = sandbox.host_workspace.is_some();
-                    state.end(&sandbox, Error::Expired { after: limit, keeps_files });
+                Some(sandbox) if saving::due(&sandbox).is_some() => {
+                    state.is_saving_idle = true;
+                    tokio::spawn(self.clone().save_and_expire(sandbox, state.last_used, limit));
                 }
-                None => {}
+                Some(sandbox) => self.expire(&mut state, &sandbox, limit, None),
+                None => (state.launch, state.permits) = (None, None),
             }
         }
     }
@@ -165,8 +247,11 @@ impl Slot {
     /// Notes a sandbox that another server started, unless we have one of our own to account for.
     pub(crate) fn adopt(&self, id: String) {
         let mut state = lock(&self.state);
-        if state.launch.is_none() {
-            state.known.get_or_insert(id);
+        if state.launch.is_none() && state.known.is_none() {
+            state.known = Some(id);
+            if self.owner.archive.as_ref().is_some_and(|its| its.storage.budget.is_some()) {
+                state.come_back_from(Origin::Handle);
+            }
         }
     }
 
@@ -211,6 +296,71 @@ impl Slot {
         lock(&self.state).branches.retain(|other| !Arc::ptr_eq(other, branch));
         branch.end(Error::closed());
     }
+
+    /// The first time that it sees a sandbox, begins its automatic saves and learns its branches.
+    fn take_in(&self, state: &mut State, sandbox: &Arc<Sandbox>) {
+        let handle = &self.trunk.handle;
+        if !saving::attach(sandbox, &self.owner, handle)
+            || !state.sandbox().is_some_and(|current| Arc::ptr_eq(&current, sandbox))
+        {
+            return;
+        }
+        if sandbox.saver.get().is_some_and(|saver| saver.name.is_automatic()) {
+            state.origin = Origin::Clean;
+        }
+        if let Some(name) = state.lost_save.take() {
+            let call = resume_call(&name);
+            sandbox
+                .notes
+                .add(None, &format!("{call} brings back the last save of the lost state."));
+        }
+        if !sandbox.changes.tally().has_work {
+            return;
+        }
+        let is_gone = |branch: &mut Arc<Branch>| !sandbox.branches.contains(&branch.number);
+        for branch in state.branches.extract_if(.., is_gone) {
+            branch.end(Error::BranchLost(branch.handle.clone()));
+        }
+        for &number in &sandbox.branches {
+            if let Err(at) = state.branches.binary_search_by_key(&number, |branch| branch.number) {
+                state.branches.insert(at, Branch::new(format!("{handle}.{number}"), number));
+            }
+        }
+    }
+
+    async fn save_and_expire(
+        self: Arc<Self>,
+        sandbox: Arc<Sandbox>,
+        used: Instant,
+        limit: Duration,
+    ) {
+        let written = saving::save_at_end(&sandbox).await;
+        let mut state = lock(&self.state);
+        state.is_saving_idle = false;
+        // A call that came meanwhile keeps it.
+        if state.last_used == used && state.sandbox().is_some_and(|its| Arc::ptr_eq(&its, &sandbox))
+        {
+            // A save of files alone is no way to go on.
+            let whole = written.map(|it| it.summary).filter(|summary| summary.has_process);
+            self.expire(&mut state, &sandbox, limit, whole.map(|summary| summary.saved_at));
+        }
+    }
+
+    fn expire(&self, state: &mut State, sandbox: &Sandbox, limit: Duration, saved_at: Option<u64>) {
+        self.owner.pool.counts().expired += 1;
+        state.permits = None;
+        let Some(saver) = sandbox.saver.get().filter(|_| saved_at.is_some()) else {
+            let keeps_files = sandbox.host_workspace.is_some();
+            return state.end(sandbox, Error::Expired { after: limit, keeps_files });
+        };
+        state.keep_workspace(sandbox);
+        (state.launch, state.left_at) = (None, saved_at);
+        state.come_back_from(match self.trunk.handle.as_str() {
+            DEFAULT_SESSION => Origin::Save(saver.name.clone()),
+            _ => Origin::Handle,
+        });
+        sandbox.end();
+    }
 }
 
 impl State {
@@ -221,12 +371,31 @@ impl State {
     fn disconnect(&mut self, sandbox: &Sandbox) {
         sandbox.end();
         (self.launch, self.permits, self.known) = (None, None, Some(sandbox.id.clone()));
+        // If it has gone by the next call, a save stands in for it only if that lacks nothing of ours.
+        let lacks =
+            saving::due(sandbox).is_some_and(|saver| !saving::is_up_to_date(sandbox, saver));
+        if !lacks && sandbox.saver.get().is_some_and(|saver| saver.is_on()) {
+            self.come_back_from(Origin::Handle);
+        }
+    }
+
+    /// `--session` is never given up for another origin.
+    fn come_back_from(&mut self, origin: Origin) {
+        if !matches!(self.origin, Origin::Session(_)) {
+            self.origin = origin;
+        }
     }
 
     /// Its workspace goes to the next one.
     fn end(&mut self, sandbox: &Sandbox, loss: Error) {
         sandbox.end();
         self.forget_sandbox(loss);
+        self.keep_workspace(sandbox);
+        let saver = sandbox.saver.get().filter(|saver| lock(&saver.last).is_some());
+        self.lost_save = saver.map(|saver| saver.name.clone()).filter(Name::is_automatic);
+    }
+
+    fn keep_workspace(&mut self, sandbox: &Sandbox) {
         if sandbox.host_workspace.as_ref().is_some_and(|folder| folder.exists()) {
             self.spec = self.spec.with_workspace(sandbox.host_workspace.clone());
         }
@@ -234,6 +403,8 @@ impl State {
 
     fn forget_sandbox(&mut self, loss: Error) {
         (self.launch, self.known, self.unreported) = (None, None, Some(loss));
+        self.left_at = None;
+        self.come_back_from(Origin::Clean);
         for branch in self.branches.drain(..) {
             branch.end(Error::BranchLost(branch.handle.clone()));
         }

@@ -72,7 +72,7 @@ async fn run_a_cell(guest: Fake) -> Result<takeback_session::Outcome, String> {
         }))
         .unwrap(),
     };
-    let registry = Registry::new(Pool::new(Arc::new(guest), None), spec.into(), 1, None);
+    let registry = Registry::new(Pool::new(Arc::new(guest), None), spec.into(), 1, None, None);
     let session = registry.session("", Arc::new(|_| ())).unwrap();
     session.execute(Cell::default()).await.map_err(|error| error.to_string())
 }
@@ -115,6 +115,7 @@ impl Backend for Fake {
                 environment: Default::default(),
             },
             host_workspace: None,
+            environment: None,
             guard: Box::new(link),
         })))
     }

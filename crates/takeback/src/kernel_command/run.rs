@@ -40,8 +40,8 @@ pub(super) async fn run(
     // That folder may be large, and every kernel would keep a copy of it.
     options.file_history.get_or_insert(0);
     options.preload.push("takeback_jupyter.payloads".into());
-    let sessions =
-        App::new(options, Surroundings { hidden, ..Surroundings::default() })?.new_registry();
+    let app = App::new(options, Surroundings { hidden, ..Surroundings::default() })?;
+    let sessions = app.new_registry();
     sessions.warm_up();
     let engine = SessionEngine::new(sessions.session("", Arc::new(|_| {}))?, is_withheld);
     let pass_on_interrupts = async {
@@ -55,6 +55,7 @@ pub(super) async fn run(
         () = jupyter_has_gone() => {}
         _ = ends.recv() => {}
     }
+    app.save_and_close(&[sessions]).await;
     Ok(())
 }
 

@@ -19,8 +19,12 @@ use crate::dispatcher::Dispatcher;
 use crate::options::Options;
 use crate::signals::StopSignals;
 
-pub(crate) async fn serve_stdio(options: Options) -> anyhow::Result<()> {
-    let app = App::new(options, Surroundings { is_personal: true, ..Surroundings::default() })?;
+/// `front` is this server's id, if it is behind one.
+pub(crate) async fn serve_stdio(options: Options, front: Option<String>) -> anyhow::Result<()> {
+    let surroundings =
+        Surroundings { is_personal: true, front: front.clone(), ..Surroundings::default() };
+    let app = App::new(options, surroundings)?;
+    let front = app.storage.as_ref().map(|storage| storage.servers()).zip(front);
     let grant = takeback_policy::Call::LOCAL_GRANT.to_owned();
     let dispatcher =
         Arc::new(Dispatcher { grant, sessions: app.new_registry(), app, observer: None });
@@ -47,8 +51,9 @@ pub(crate) async fn serve_stdio(options: Options) -> anyhow::Result<()> {
         () = serving => {}
         () = lines.ended.cancelled() => {}
         () = signals.next() => {}
+        () = crate::front::has_let_go(front) => {}
     }
-    dispatcher.sessions.close_all();
+    dispatcher.app.save_and_close(std::slice::from_ref(&dispatcher.sessions)).await;
     dispatcher.app.backend.finish().await;
     Ok(())
 }

@@ -114,9 +114,11 @@ async fn maintain(site: &Site) -> Infallible {
     }
 }
 
-/// Refuses new requests and waits for running ones. A second signal cuts the wait short.
+/// Refuses new requests, waits for running ones, and saves. Each further signal cuts one of the
+/// two short.
 async fn finish_work(site: &Site, mut signals: StopSignals) {
     let grace = site.options.stop_timeout;
+    site.app.begin_stop();
     site.work.close();
     site.pool.close();
     tracing::info!("Stopping. Running calls: {}, which have {grace:?}.", site.work.len());
@@ -124,7 +126,11 @@ async fn finish_work(site: &Site, mut signals: StopSignals) {
         _ = timeout(grace, site.work.wait()) => {}
         () = signals.next() => {}
     }
-    site.registries().iter().for_each(|registry| registry.close_all());
+    let registries = site.registries();
+    tokio::select! {
+        () = site.app.save_and_close(&registries) => {}
+        () = signals.next() => registries.iter().for_each(|registry| registry.close_all()),
+    }
     let _ = timeout(4 * FLUSH_TIMEOUT, site.work.wait()).await;
 }
 

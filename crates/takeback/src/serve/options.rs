@@ -35,7 +35,7 @@ pub(super) struct HttpOptions {
     /// How many sandboxes to keep started, so that a new session answers at once.
     #[arg(long, value_name = "COUNT", default_value_t = 2, value_parser = clap::value_parser!(u32).range(..=1000))]
     pub pool: u32,
-    /// End a sandbox after this long without a call, such as 90s, 30m or 12h. 0 is never.
+    /// Save a sandbox and end it after this long without a call, such as 90s, 30m or 12h. 0 is never.
     #[arg(long, value_name = "TIME", default_value = "1h", value_parser = duration)]
     pub idle_timeout: Duration,
     /// Remove default workspaces that have been unused for this long, and set-aside copies of this age, such as 7d. Default: they stay.

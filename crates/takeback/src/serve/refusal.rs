@@ -66,7 +66,10 @@ impl From<Error> for Refusal {
             (Error::UnknownSession { .. }, _) | (_, Some(Reason::FileNotFound)) => {
                 StatusCode::NOT_FOUND
             }
-            (Error::Lost(_) | Error::Expired { .. } | Error::BranchLost(_), _) => StatusCode::GONE,
+            (
+                Error::Lost(_) | Error::Expired { .. } | Error::SaveGone | Error::BranchLost(_),
+                _,
+            ) => StatusCode::GONE,
             (_, Some(Reason::NotAFile)) => StatusCode::BAD_REQUEST,
             (_, Some(Reason::OutsideWorkspace)) => StatusCode::FORBIDDEN,
             (_, Some(Reason::Limit)) => StatusCode::SERVICE_UNAVAILABLE,

@@ -95,7 +95,8 @@ impl Site {
         let limit = self.options.idle_timeout;
         let idle = if limit.is_zero() { Duration::MAX } else { limit };
         let tenant = Tenant { name: name.to_owned(), idle };
-        let sessions = app.new_registry_in(self.pool.clone(), workspace, Some(tenant));
+        let grant = Some(name).filter(|_| !lock(&self.token_file).is_default);
+        let sessions = app.new_registry_in(self.pool.clone(), workspace, Some(tenant), grant);
         let metrics = self.metrics.clone();
         let dispatcher = Arc::new(Dispatcher {
             app,

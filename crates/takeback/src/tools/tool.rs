@@ -58,6 +58,8 @@ pub(crate) enum SessionUse {
     InTurn,
     /// Acts on a cell that an earlier call started, and holds the turn only to find it.
     FollowsCell,
+    /// Takes the turn itself, so as to end it before its reply.
+    OwnTurn,
     /// Must be named, and is not waited for.
     Named,
     None,
@@ -164,6 +166,10 @@ impl Tool {
     /// For a tool that waits for a cell or interrupts one, which is allowed wherever the cell was.
     pub(crate) fn following_a_cell(self) -> Self {
         Self { session: SessionUse::FollowsCell, ..self.with_error_reply(cell_reply::failed) }
+    }
+
+    pub(crate) fn taking_own_turn(self) -> Self {
+        Self { session: SessionUse::OwnTurn, ..self }
     }
 
     /// Puts `wrapper` around the work of each call.

@@ -142,6 +142,7 @@ impl Docker {
             writer: Box::new(writer),
             guest: Guest { set_aside: SetAsideFolder::Host(set_aside), ..self.guest(image) },
             host_workspace: Some(workspace.path.clone()),
+            environment: None,
             guard: Box::new((container, child, workspace)),
         })
     }

@@ -120,6 +120,7 @@ impl Kubernetes {
             writer: Box::new(writer),
             guest,
             host_workspace: None,
+            environment: None,
             guard: Box::new((relay, removal)),
         };
         Ok(Resident { id: pod.uid().to_owned(), launched })

@@ -13,7 +13,7 @@ use super::start::{Started, start};
 use crate::data::{Lease, Workspace};
 use crate::guest::{self, Places};
 use crate::python::Environment;
-use crate::{DataFolder, Guest, LaunchRequest, Launched, PackageIndex, Report, Settings, command};
+use crate::{DataFolder, Guest, LaunchRequest, Launched, PackageIndex, Settings, command};
 
 pub(super) struct Host {
     pub settings: Settings,
@@ -31,6 +31,7 @@ pub(super) struct Folders {
     pub home: PathBuf,
     pub temporary: PathBuf,
     pub scratch: Lease,
+    environment: Arc<Environment>,
 }
 
 impl Host {
@@ -44,20 +45,29 @@ impl Host {
         })
     }
 
-    pub(super) async fn environment(&self, report: &Report) -> anyhow::Result<&Environment> {
+    pub(super) async fn environment(
+        &self,
+        request: &LaunchRequest,
+    ) -> anyhow::Result<Arc<Environment>> {
         let prepare = || {
             let (settings, data) = (self.settings.clone(), self.data.clone());
-            let (index, report) = (self.index.clone(), report.clone());
+            let (index, report) = (self.index.clone(), request.report.clone());
             command::detached(move || {
                 let environment = Environment::prepare(&settings, &data, &index, &report)?;
                 std::thread::spawn(move || data.sweep());
                 Ok(Arc::new(environment))
             })
         };
-        Ok(self.environment.get_or_try_init(prepare).await?)
+        let todays = self.environment.get_or_try_init(prepare).await?;
+        let saved = request.environment.as_ref().and_then(|name| todays.sibling(&self.data, name));
+        Ok(saved.map_or_else(|| todays.clone(), Arc::new))
     }
 
-    pub(super) fn folders(&self, request: &LaunchRequest) -> anyhow::Result<Folders> {
+    pub(super) fn folders(
+        &self,
+        request: &LaunchRequest,
+        environment: &Arc<Environment>,
+    ) -> anyhow::Result<Folders> {
         let workspace = self.data.workspace(request.workspace.as_deref(), &request.id)?;
         let scratch = self.data.scratch(&request.id)?;
         let [layer, home, temporary] =
@@ -66,7 +76,7 @@ impl Host {
             fs::create_dir(folder)
                 .with_context(|| format!("cannot make '{}'", folder.display()))?;
         }
-        Ok(Folders { workspace, layer, home, temporary, scratch })
+        Ok(Folders { workspace, layer, home, temporary, scratch, environment: environment.clone() })
     }
 
     /// Launches a sandbox that has no file tree of its own, so sees each folder under its host name.
@@ -100,6 +110,7 @@ impl Folders {
             writer: Box::new(started.writer),
             guest: Guest { set_aside, ..guest },
             host_workspace: Some(self.workspace.path.clone()),
+            environment: Some(self.environment.folder().to_owned()),
             guard: Box::new((started.keeper, self)),
         }
     }

@@ -7,7 +7,7 @@ mod unconfined;
 mod view;
 
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use futures::future::BoxFuture;
 use takeback_wire::plan::Walls;
@@ -76,7 +76,7 @@ impl Local {
     }
 
     async fn start(&self, request: LaunchRequest) -> anyhow::Result<Launched> {
-        let environment = self.host.environment(&request.report).await?;
+        let environment = &self.host.environment(&request).await?;
         let fallback = match self.fallback() {
             Some(fallback) => fallback,
             None => match self.in_namespaces(environment, &request).await {
@@ -92,12 +92,12 @@ impl Local {
 
     async fn in_namespaces(
         &self,
-        environment: &Environment,
+        environment: &Arc<Environment>,
         request: &LaunchRequest,
     ) -> anyhow::Result<Launched> {
         let Host { settings, index, program, .. } = &self.host;
         let View { system, protected } = self.view(environment);
-        let folders = self.host.folders(request)?;
+        let folders = self.host.folders(request, environment)?;
         environment.create_layer(&folders.layer, guest::ENVIRONMENT.as_ref())?;
 
         let certificates = index.certificates();
@@ -131,12 +131,12 @@ impl Local {
     async fn under_landlock(
         &self,
         fallback: &Fallback,
-        environment: &Environment,
+        environment: &Arc<Environment>,
         request: &LaunchRequest,
     ) -> anyhow::Result<Launched> {
         let Host { settings, index, program, .. } = &self.host;
         let View { system, protected } = self.view(environment);
-        let folders = self.host.folders(request)?;
+        let folders = self.host.folders(request, environment)?;
 
         let mut read = vec![program.clone(), environment.root().to_owned()];
         read.extend(index.certificates());

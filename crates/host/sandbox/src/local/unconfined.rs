@@ -26,8 +26,8 @@ impl Unconfined {
 impl Backend for Unconfined {
     fn launch(&self, request: LaunchRequest) -> BoxFuture<'_, anyhow::Result<Launched>> {
         Box::pin(async move {
-            let environment = self.host.environment(&request.report).await?;
-            let folders = self.host.folders(&request)?;
+            let environment = &self.host.environment(&request).await?;
+            let folders = self.host.folders(&request, environment)?;
             let walls = Walls::None { scratch: folders.scratch.path().to_owned() };
             self.host.launch_in_place(environment, folders, walls).await
         })

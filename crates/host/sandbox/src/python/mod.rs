@@ -31,7 +31,7 @@ pub(crate) struct Environment {
     /// Whether the interpreter's own packages are used.
     inherits: bool,
     root: PathBuf,
-    _lease: Lease,
+    lease: Lease,
 }
 
 impl Environment {
@@ -82,7 +82,22 @@ impl Environment {
                 fs::write(ready, requirements.join("\n"))?;
             }
         }
-        Ok(Self { interpreter, inherits, root, _lease: lease })
+        Ok(Self { interpreter, inherits, root, lease })
+    }
+
+    /// Another environment, if it is still there and lies over the same interpreter and packages.
+    pub(crate) fn sibling(&self, data: &DataFolder, name: &str) -> Option<Self> {
+        let is_name = name.len() == 16 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let lease = is_name.then(|| data.lease(Category::Environments, name))?.ok()?;
+        let (root, interpreter) = (lease.path().join("venv"), self.interpreter.clone());
+        let base = |root: &Path| venv::base(root, &interpreter).ok();
+        let fits = lease.path().join("ready").exists() && base(&root)? == base(&self.root)?;
+        fits.then(|| Self { interpreter, inherits: self.inherits, root, lease })
+    }
+
+    /// Its entry in the data folder.
+    pub(crate) fn folder(&self) -> &Path {
+        self.lease.path()
     }
 
     pub(crate) fn root(&self) -> &Path {

@@ -1,11 +1,13 @@
 //! Writes virtual environments directly: it takes microseconds, and needs no `venv` module.
 
 use std::fs::{self, Permissions};
+use std::io;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use super::Interpreter;
 
+const INHERITED: &str = "zz_takeback.pth";
 const PIP: &str = include_str!("../../python/pip_launcher.py");
 
 /// Makes an environment at `root` whose own packages come before those in `inherited`.
@@ -37,7 +39,13 @@ pub(crate) fn create(
     for folder in inherited {
         lines += &format!("import site; site.addsitedir({})\n", python_string(folder));
     }
-    Ok(fs::write(packages.join("zz_takeback.pth"), lines)?)
+    Ok(fs::write(packages.join(INHERITED), lines)?)
+}
+
+/// The interpreter that an environment runs, and the lines that name the packages under it.
+pub(crate) fn base(root: &Path, interpreter: &Interpreter) -> io::Result<(PathBuf, String)> {
+    let inherited = fs::read_to_string(site_folder(root, interpreter).join(INHERITED))?;
+    Ok((root.join("bin/python").read_link()?, inherited))
 }
 
 pub(crate) fn site_folder(root: &Path, interpreter: &Interpreter) -> PathBuf {

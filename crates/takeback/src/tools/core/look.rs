@@ -99,6 +99,7 @@ pub(crate) async fn state(
     state["snapshots"] = json!(history.snapshots);
     state["session"] = json!(call.session.handle());
     state["sessions"] = json!(call.sessions.all_handles(&call.session).await?);
+    state["saved"] = super::saved::listing(call).await;
     state["memory"] =
         json!({"used_bytes": history.memory_bytes, "limit_bytes": history.memory_limit_bytes});
     state["undo_steps"] = json!(history.undo_steps);

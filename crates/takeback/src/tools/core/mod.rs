@@ -3,6 +3,7 @@
 pub(crate) mod execute;
 pub(crate) mod look;
 mod read_file;
+mod saved;
 mod sessions;
 pub(crate) mod snapshots;
 mod transfer;
@@ -27,6 +28,7 @@ pub(crate) fn add_to(toolbox: &mut Toolbox) {
              out of memory is taken back, and all earlier state is kept.",
             execute::execute_ipython_cell,
         )
+        .wrap(saved::with_hint_for_variable)
         .with_wait()
         .with_error_reply(cell_reply::failed)
         .with_output_schema(cell_reply::schema()),
@@ -77,6 +79,9 @@ pub(crate) fn add_to(toolbox: &mut Toolbox) {
         )
         .without_session(),
         Tool::new("close_session", Changes, "End a branch, or a session with its branches.", sessions::close_session).with_named_session(),
+        Tool::new("save_session", Changes, "Save the whole session to disk, to outlive this server.", saved::save_session)
+            .taking_own_turn(),
+        Tool::new("resume_session", Changes, "Make this session a saved one. session_state lists them.", saved::resume_session),
         Tool::new("session_state", Reads, "List variables, snapshots, sessions, memory in use and how far undo reaches.", look::session_state),
         Tool::new(
             "last_error",

@@ -6,6 +6,7 @@ use serde_json::json;
 use takeback_wire::list;
 
 use super::NoArguments;
+use super::saved::with_hint_for_snapshot;
 use super::snapshots::point;
 use crate::tools::{Call, Reply};
 
@@ -17,7 +18,8 @@ pub(super) struct Fork {
 }
 
 pub(super) async fn fork_session(call: Call, Fork { snapshot }: Fork) -> anyhow::Result<Reply> {
-    let (branch, left_behind) = call.sessions.fork(&call.session, point(&snapshot)).await?;
+    let forking = call.sessions.fork(&call.session, point(&snapshot));
+    let (branch, left_behind) = with_hint_for_snapshot(&call, &snapshot, forking).await?;
     let mut answer = json!({"session": branch.handle()});
     if !left_behind.is_empty() {
         answer["not_copied"] = json!(left_behind);

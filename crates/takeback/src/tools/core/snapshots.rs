@@ -6,6 +6,7 @@ use takeback_session::wording;
 use takeback_wire::Point;
 
 use super::NoArguments;
+use super::saved::with_hint_for_snapshot;
 use crate::tools::{Call, Reply};
 
 #[derive(Deserialize, JsonSchema)]
@@ -52,7 +53,8 @@ pub(crate) async fn restore_snapshot(
     call: Call,
     Restore { name, files }: Restore,
 ) -> anyhow::Result<Reply> {
-    let restored = call.session.restore_with(Point::Named(name.clone()), files).await?;
+    let restored = call.session.restore_with(Point::Named(name.clone()), files);
+    let restored = with_hint_for_snapshot(&call, &name, restored).await?;
     Ok(Reply::text(format!("Snapshot '{name}' restored. {restored}")))
 }
 
