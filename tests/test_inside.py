@@ -122,7 +122,7 @@ def test_an_expression_takes_no_lock_that_processes_share(agent):
     [
         ("ctypes.string_at(0)", "SIGSEGV"),
         ("os._exit(3)", "status 3"),
-        ("[b'x' * 50_000_000 for _ in range(20)]", "Out of memory"),
+        ("[b'x' * 50_000_000 for _ in range(20)] and time.sleep(600)", "Out of memory"),
     ],
 )
 def test_an_expression_that_brings_python_down_costs_only_its_copy(agent, expression, word):
