@@ -39,6 +39,8 @@ def come_to_rest(walk: Walk) -> None:
     walk.handle, session = "default", walk.sessions["default"]
     while session.named:
         walk.delete(session)
+    # There is one if any cancelled cell stopped in time.
+    walk.agent.call("delete_snapshot", name="cancelled")
     walk.reset(session)
     for _ in range(UNDO_STEPS + 1):
         walk.cell(session)

@@ -62,6 +62,13 @@ pub(crate) async fn blockers(pid: i32, could_sleep: bool) -> Vec<i32> {
     running
 }
 
+/// The processor time that its main thread has used.
+pub(crate) fn time_computed(pid: i32) -> Duration {
+    let stat = Process::new(pid).and_then(|process| process.task_main_thread()?.stat());
+    let ticks = stat.map_or(0, |stat| stat.utime + stat.stime);
+    Duration::from_millis(ticks * 1000 / procfs::ticks_per_second())
+}
+
 /// How many times its threads have written to a file or a pipe.
 pub(crate) fn writes(pid: i32) -> Option<u64> {
     Some(Process::new(pid).ok()?.io().ok()?.syscw)

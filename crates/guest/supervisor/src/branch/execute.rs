@@ -19,6 +19,8 @@ use crate::uplink::Route;
 
 /// Enough for Python code to raise, which gives `last_error` its frames.
 const TRANSACTION_GRACE: Duration = Duration::from_millis(20);
+/// Many times the processor time that Python needs to raise and to answer.
+const STOPPING_TIME: Duration = Duration::from_millis(100);
 /// Of a cancelled cell's output, which shares a reply with the next cell's.
 const CANCELLED_OUTPUT_CHARACTERS: usize = 4000;
 
@@ -187,14 +189,7 @@ impl Branch {
             self.begin_writing().await;
             (after, descriptor) = self.prepare_snapshot().unzip();
         }
-        let (after_timeout, after_cancel) = match work.kind {
-            // The other choice is to lose everything.
-            _ if !self.present().may_wake() => (GRACE, PATIENCE),
-            Kind::Cell => (GRACE, PATIENCE),
-            Kind::Transaction => (TRANSACTION_GRACE, Duration::ZERO),
-            _ => (GRACE, Duration::ZERO),
-        };
-        let grace = Grace { after_timeout, after_cancel };
+        let grace = work.kind.grace(self.present().may_wake());
         let kernel = self.live()?;
         let route = Route { link: job.link.clone(), kernel: kernel.pid(), cell: Some(job.id) };
         context.uplink.set_route(job.branch, route);
@@ -315,6 +310,23 @@ impl Branch {
 }
 
 impl Kind {
+    fn grace(self, can_go_back: bool) -> Grace {
+        let patient = Grace {
+            after_timeout: GRACE,
+            after_cancel: PATIENCE,
+            computing_after_cancel: |_| Duration::MAX,
+        };
+        let hasty = Grace { after_cancel: Duration::ZERO, ..patient };
+        match self {
+            // The other choice is to lose everything.
+            _ if !can_go_back => patient,
+            // Its work is worth a wait as long as itself.
+            Self::Cell => Grace { computing_after_cancel: |age| age.max(STOPPING_TIME), ..patient },
+            Self::Transaction => Grace { after_timeout: TRANSACTION_GRACE, ..hasty },
+            _ => hasty,
+        }
+    }
+
     fn is_step(self) -> bool {
         matches!(self, Self::Cell | Self::Call | Self::Transaction)
     }

@@ -15,6 +15,7 @@ use crate::threads;
 
 /// How long an interrupted cell has to stop.
 pub(crate) const GRACE: Duration = Duration::from_secs(1);
+const LOOK_AT_CANCELLED_EVERY: Duration = Duration::from_millis(20);
 const PROGRESS_EVERY: Duration = Duration::from_millis(500);
 
 /// How long a command has to stop once it is interrupted, by the reason.
@@ -22,6 +23,9 @@ const PROGRESS_EVERY: Duration = Duration::from_millis(500);
 pub(crate) struct Grace {
     pub after_timeout: Duration,
     pub after_cancel: Duration,
+    /// Ends that sooner, once the main thread has computed for this long since. A busy machine
+    /// therefore cuts nothing short.
+    pub computing_after_cancel: fn(age: Duration) -> Duration,
 }
 
 impl Kernel {
@@ -34,7 +38,11 @@ impl Kernel {
         timeout: Option<Duration>,
         job: Option<&Job>,
     ) -> Ending {
-        let grace = Grace { after_timeout: GRACE, after_cancel: Duration::ZERO };
+        let grace = Grace {
+            after_timeout: GRACE,
+            after_cancel: Duration::ZERO,
+            computing_after_cancel: |_| Duration::ZERO,
+        };
         self.run_with_grace(command, descriptor, timeout, grace, job).await
     }
 
@@ -52,7 +60,7 @@ impl Kernel {
         let mut deadline = std::pin::pin!(clock::sleep(limit));
         let mut next_progress = now + PROGRESS_EVERY;
         let (mut timeout, mut interrupted, mut is_cancelled) = (None, false, false);
-        let mut progress = String::new();
+        let (mut progress, mut last_chance) = (String::new(), Duration::MAX);
         let sending = clock::timeout(limit.saturating_add(GRACE), self.send(command, descriptor));
         if sending.await.is_err() {
             return self.give_up(Some(limit)).await;
@@ -92,6 +100,8 @@ impl Kernel {
                             self.interrupt(started);
                         }
                         is_cancelled = true;
+                        let allowed = (grace.computing_after_cancel)(now.elapsed());
+                        last_chance = threads::time_computed(self.pid()).saturating_add(allowed);
                         deadline.set(clock::sleep(grace.after_cancel));
                     }
                     Control::Interrupt => {
@@ -120,6 +130,11 @@ impl Kernel {
                         }
                         (timeout, interrupted) = (Some(limit), true);
                         self.interrupt(started);
+                    }
+                }
+                () = tokio::time::sleep(LOOK_AT_CANCELLED_EVERY), if is_cancelled => {
+                    if threads::time_computed(self.pid()) > last_chance {
+                        deadline.set(clock::sleep(Duration::ZERO));
                     }
                 }
                 () = sleep_until(next_progress) => {
