@@ -177,6 +177,13 @@ def test_what_cannot_be_decoded_is_named_and_not_sent(agent, data, why):
     assert [each.read_bytes() for each in originals(agent.workspace, reply)] == [data]
 
 
+def test_a_jpeg_that_is_cut_short_is_sent_as_a_whole_picture(agent):
+    data = encoded(flag(800, 800), "jpeg")
+    reply = show(agent, data[: len(data) // 2])
+    (picture,) = pictures(reply)
+    assert picture.getpixel((0, 0))[0] > 240 and "as far as it could be read" in reply.notes
+
+
 def test_another_format_is_saved_and_not_sent(agent):
     reply = show(agent, encoded(flag(4, 3), "bmp"))
     assert not reply.images and "not shown, as it is not PNG, JPEG, GIF or WebP" in reply.text

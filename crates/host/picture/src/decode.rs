@@ -37,11 +37,17 @@ impl Picture {
             let row = reader.next_row().map_err(damaged)?.map(|row| row.data());
             scaler.push(row.filter(|row| row.len() >= original.width).ok_or_else(incomplete)?);
         }
-        Ok(Self { original, size, rgb: scaler.finish(), exif: Vec::new() })
+        Ok(Self { original, size, rgb: scaler.finish(), exif: Vec::new(), is_flawed: false })
     }
 
+    /// Many a viewer shows a JPEG that is cut short or breaks a rule, so this does too.
     pub fn from_jpeg(bytes: &[u8]) -> Result<Self, Error> {
+        Self::read_jpeg(bytes, true).or_else(|_| Self::read_jpeg(bytes, false))
+    }
+
+    fn read_jpeg(bytes: &[u8], is_strict: bool) -> Result<Self, Error> {
         let options = DecoderOptions::default()
+            .set_strict_mode(is_strict)
             .set_max_width(MAX_ORIGINAL_SIDE)
             .set_max_height(MAX_ORIGINAL_SIDE);
         let mut decoder = JpegDecoder::new_with_options(ZCursor::new(bytes), options);
@@ -49,7 +55,8 @@ impl Picture {
         let (width, height) = decoder.dimensions().unwrap_or_default();
         let original = checked(width, height, MAX_PIXELS)?;
         let picture = Self::from_pixels(original, &decoder.decode().map_err(damaged)?)?;
-        Ok(Self { exif: decoder.exif().cloned().unwrap_or_default(), ..picture })
+        let exif = decoder.exif().cloned().unwrap_or_default();
+        Ok(Self { exif, is_flawed: !is_strict, ..picture })
     }
 
     pub fn from_gif(bytes: &[u8]) -> Result<Self, Error> {
@@ -90,7 +97,7 @@ impl Picture {
         let size = original.within(MAX_SIDE);
         let mut scaler = Scaler::new(original, size);
         pixels.chunks_exact(pixels.len() / original.height).for_each(|row| scaler.push(row));
-        Ok(Self { original, size, rgb: scaler.finish(), exif: Vec::new() })
+        Ok(Self { original, size, rgb: scaler.finish(), exif: Vec::new(), is_flawed: false })
     }
 }
 

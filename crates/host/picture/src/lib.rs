@@ -15,6 +15,8 @@ pub const MAX_SIDE: usize = 2000;
 /// A picture's first frame, on white, and scaled down to [`MAX_SIDE`].
 pub struct Picture {
     pub original: Size,
+    /// Whether a strict decoder would refuse its file.
+    pub is_flawed: bool,
     size: Size,
     rgb: Vec<u8>,
     /// A photo's says which way is up.

@@ -79,11 +79,13 @@ fn fit_one(bytes: &[u8], max_bytes: usize) -> Result<Fitted, Error> {
         ImageFormat::Webp => Picture::from_webp(bytes),
     }?;
     let original = picture.original;
-    if original.longer_side() <= MAX_SIDE && bytes.len() <= max_bytes {
+    if original.longer_side() <= MAX_SIDE && bytes.len() <= max_bytes && !picture.is_flawed {
         return Ok(Fitted::AsItIs(format));
     }
     let (smaller, size) = picture.encode_within(max_bytes)?;
-    let what = if size == original {
+    let what = if picture.is_flawed {
+        "is damaged, and is shown as far as it could be read".to_owned()
+    } else if size == original {
         "was compressed to fit".to_owned()
     } else {
         format!("was scaled down from {original} to {size}")
