@@ -22,6 +22,7 @@ import psutil
 # The namespace is new, so the port is free.
 PORT = 8080
 PATIENCE = 300
+PASSED_ON = ["PATH", "XDG_DATA_HOME", "TAKEBACK_SAVED_SESSIONS"]
 
 
 @dataclass
@@ -87,7 +88,7 @@ class Codex:
             "model_providers.mock.base_url": f"http://127.0.0.1:{PORT}/v1",
             "mcp_servers.takeback.command": server["command"],
             "mcp_servers.takeback.args": server["args"],
-            "mcp_servers.takeback.env_vars": ["XDG_DATA_HOME"],
+            "mcp_servers.takeback.env_vars": PASSED_ON,
             "mcp_servers.takeback.required": True,
             "mcp_servers.takeback.default_tools_approval_mode": "approve",
             "mcp_servers.takeback.startup_timeout_sec": PATIENCE,
@@ -168,7 +169,7 @@ def running(client, home, server, time_limit=PATIENCE):
     home.mkdir()
     program, *arguments = map(str, server)
     command, variables = client.command(home, {"command": program, "args": arguments}, time_limit)
-    kept = {name: os.environ[name] for name in ("PATH", "XDG_DATA_HOME")}
+    kept = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
     as_root = [] if os.geteuid() == 0 else ["--user", "--map-current-user", "--keep-caps"]
     model = Model(client, home / "log")
     ours, theirs = socket.socketpair()
