@@ -33,6 +33,8 @@ spec:
             - --sandbox=kubernetes
             - --kubernetes-namespace=takeback-sandboxes
             - --container-tag=$(IMAGE)
+            # To save sessions, put --session-store on a volume that all replicas share in its place.
+            - --saved-sessions=0
           ports:
             - { name: http, containerPort: 8000 }
           readinessProbe:
