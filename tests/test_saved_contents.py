@@ -98,8 +98,10 @@ def test_all_that_a_save_holds_comes_back_in_another_server(backend):
         assert agent.run("sizes, open('draft').read(), os.environ['KEY']") == (
             "([4], 'first', 'new')"
         )
-        agent.ok("reset")
+        assert "Not restored" not in agent.ok("reset").text
         assert agent.run("import tinker; 'sizes' in dir()") == "False"
+        agent.ok("undo", steps=2)
+        assert agent.run("sizes") == "[4]"
 
 
 def test_a_running_cell_is_not_in_a_save_and_neither_are_its_files(start):

@@ -72,7 +72,11 @@ impl Branch {
         let is_reset = *point == Point::CleanStart;
         let clean_start = self.context.clean_start.borrow().as_deref().cloned();
         if is_reset && !clean_start.is_some_and(|clean| clean.may_wake()) {
-            let (before, losses) = (self.present(), self.end_kernel());
+            // After a resume there are snapshots but no clean start, and `undo` comes back to this.
+            if self.context.has_snapshots() {
+                self.refresh().await?;
+            }
+            let (before, losses) = (self.states.present_with_files().await, self.end_kernel());
             self.start_afresh().await?;
             self.states.record_step(before);
             self.states.last_error.take();
