@@ -106,10 +106,6 @@ pub enum SaveError {
     NoProcess,
     /// Memory was so short that the snapshot was dropped each time before it had been saved.
     SnapshotDropped,
-    NeedsMemory {
-        needed: u64,
-        limit: u64,
-    },
     /// The host stopped taking or giving pieces.
     Interrupted,
 }

@@ -50,11 +50,15 @@ pub(crate) async fn save(
 }
 
 /// Changes nothing. The session's files should be back by now, as libraries are among them.
-pub(crate) async fn plan(context: &Context, manifest: Vec<u8>) -> Result<Plan, ImageError> {
+pub(crate) async fn plan(
+    context: &Context,
+    manifest: Vec<u8>,
+    limit: u64,
+) -> Result<Plan, ImageError> {
     if takeback_snapshot::restorer().is_empty() {
         return Err(SnapshotError::Unsupported.into());
     }
-    let (here, limit) = (surroundings(&context.settings), context.settings.limits.memory_bytes);
+    let here = surroundings(&context.settings);
     let plan =
         on_a_thread(move || takeback_image::Plan::new(Image::decode(&manifest)?, here, limit));
     Ok(Plan(Arc::new(plan.await?)))

@@ -97,6 +97,12 @@ pub(crate) fn remedy(holders: &[Holder], limit: u64, floor: u64) -> Option<Remed
     of(Role::Running).max_by_key(blame).map(|holder| Remedy::End(holder.pid))
 }
 
+/// What would stay in use if the automatic snapshots were dropped, at most.
+pub(crate) fn needed(holders: &[Holder]) -> u64 {
+    let automatic = holders.iter().filter(|holder| holder.role == Role::Automatic);
+    total(holders).saturating_sub(automatic.map(|holder| holder.usage.private).sum())
+}
+
 pub(crate) fn total(holders: &[Holder]) -> u64 {
     holders.iter().map(|holder| holder.usage.proportional).sum()
 }

@@ -9,18 +9,20 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::rc::Rc;
+use std::time::Duration;
 
 use takeback_wire::saved::SaveError;
-use takeback_wire::{Access, Digest, Refusal};
+use takeback_wire::{Access, Digest, ImageError, Refusal};
 use tokio::sync::{Mutex, mpsc};
 
 use crate::context::Context;
 use crate::frozen::Frozen;
-use crate::image;
-use crate::memory::{self, Role};
+use crate::image::{self, Plan};
+use crate::memory;
 
 /// How many pieces may wait between the one who makes them and the one who takes them.
 pub(crate) const QUEUED_PIECES: usize = 16;
+const MEASURE_INTERVAL: Duration = Duration::from_millis(200);
 
 /// One frozen process, as [`image::save`] gave it.
 pub(crate) struct Image {
@@ -53,13 +55,9 @@ impl Stored {
         if let Some(frozen) = kept.as_ref().filter(|frozen| frozen.may_wake()) {
             return Ok(frozen.clone());
         }
-        let plan = image::plan(context, self.image.manifest.clone()).await;
-        let plan = plan.map_err(Refusal::Image)?;
-        let (wanted, (sender, pieces)) = (plan.wanted(), mpsc::channel(QUEUED_PIECES));
-        let (sent, frozen) =
-            tokio::join!(self.spool.send(&wanted, sender), plan.resume(context, pieces));
-        let frozen = sent.and(frozen.map_err(Refusal::Image))?;
-        require_room(context, &frozen).await?;
+        let plan = self.image.plan(context).await?;
+        let frozen =
+            resume(context, plan, async |wanted, to| self.spool.send(wanted, to).await).await?;
         Ok(kept.insert(frozen).clone())
     }
 }
@@ -99,19 +97,46 @@ impl Spool {
     }
 }
 
-/// Ends a process that was just made from an image, unless it fits. No cell must pay for it.
-pub(crate) async fn require_room(context: &Context, frozen: &Frozen) -> Result<(), Refusal> {
-    let _pin = frozen.pin();
-    let holders = context.watchdog.measure().await;
-    let automatic = holders.iter().filter(|holder| holder.role == Role::Automatic);
-    let droppable = automatic.map(|holder| holder.usage.private).sum();
-    let needed = memory::total(&holders).saturating_sub(droppable);
-    let limit = context.settings.limits.memory_bytes;
-    if needed <= limit {
-        return Ok(());
+impl Image {
+    /// Refuses an image that cannot resume here, or that no cell should have to make room for.
+    pub(crate) async fn plan(&self, context: &Context) -> Result<Plan, Refusal> {
+        let (used, limit) = (
+            memory::needed(&context.watchdog.measure().await),
+            context.settings.limits.memory_bytes,
+        );
+        let plan = image::plan(context, self.manifest.clone(), limit.saturating_sub(used)).await;
+        plan.map_err(|error| match error {
+            ImageError::TooLarge { needed, .. } => {
+                Refusal::Image(ImageError::TooLarge { needed: needed.saturating_add(used), limit })
+            }
+            other => Refusal::Image(other),
+        })
     }
-    frozen.release();
-    Err(SaveError::NeedsMemory { needed, limit }.into())
+}
+
+/// `feed` sends the pieces that the plan wants.
+pub(crate) async fn resume(
+    context: &Context,
+    plan: Plan,
+    feed: impl AsyncFnOnce(&[Digest], mpsc::Sender<Vec<u8>>) -> Result<(), Refusal>,
+) -> Result<Rc<Frozen>, Refusal> {
+    let (wanted, (sender, pieces)) = (plan.wanted(), mpsc::channel(QUEUED_PIECES));
+    let resuming = async { tokio::join!(feed(&wanted, sender), plan.resume(context, pieces)) };
+    // Only a measure tells the watchdog of this memory, so that it can drop undo steps in time.
+    let measuring = async {
+        loop {
+            tokio::time::sleep(MEASURE_INTERVAL).await;
+            context.watchdog.measure().await;
+        }
+    };
+    let (fed, frozen) = tokio::select! {
+        done = resuming => done,
+        never = measuring => never,
+    };
+    let frozen = fed.and(frozen.map_err(Refusal::Image))?;
+    let _pin = frozen.pin();
+    context.watchdog.measure().await;
+    Ok(frozen)
 }
 
 fn failed(access: Access) -> impl FnOnce(io::Error) -> Refusal {

@@ -13,7 +13,7 @@ use crate::context::Context;
 use crate::frozen::Frozen;
 use crate::job::Job;
 use crate::kernel::BusyKernel;
-use crate::memory::{self, Role};
+use crate::memory;
 use crate::state::{Pinned, State};
 use crate::stored::Stored;
 
@@ -282,9 +282,7 @@ impl States {
             return Ok(());
         }
         let holders = self.context.watchdog.measure().await;
-        let automatic = holders.iter().filter(|holder| holder.role == Role::Automatic);
-        let used = memory::total(&holders)
-            .saturating_sub(automatic.map(|holder| holder.usage.private).sum());
+        let used = memory::needed(&holders);
         if used <= room {
             return Ok(());
         }

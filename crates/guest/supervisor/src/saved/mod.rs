@@ -20,6 +20,9 @@ use crate::frozen::Frozen;
 use crate::sandbox::Sandbox;
 use crate::stored::Image;
 
+const USUAL_PIPE_BYTES: usize = 64 << 10;
+const WIDE_PIPE_BYTES: usize = 512 << 10;
+
 /// Does one save or resume at a time.
 #[derive(Default)]
 pub(crate) struct Saver(Mutex<Earlier>);
@@ -48,7 +51,12 @@ impl Saver {
         let resume = async |trunk: &mut Branch| {
             resume::resume(sandbox, trunk, request, earlier, &mut host).await
         };
+        // A wider pipe takes far fewer switches between processes. Each user has only so much of
+        // them, so it is not kept.
+        let set_width = |bytes| rustix::pipe::fcntl_setpipe_size(rustix::stdio::stdin(), bytes);
+        let _ = set_width(WIDE_PIPE_BYTES);
         let resumed = sandbox.while_unused(resume).await;
+        let _ = set_width(USUAL_PIPE_BYTES);
         host.answer(resumed).await;
     }
 }

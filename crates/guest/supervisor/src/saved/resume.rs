@@ -18,10 +18,9 @@ use crate::branch::{Branch, Kept, Named};
 use crate::context::Context;
 use crate::files::FilePoint;
 use crate::frozen::{Frozen, Pin};
-use crate::image;
 use crate::sandbox::Sandbox;
 use crate::state::State;
-use crate::stored::{Image, QUEUED_PIECES, Spool, Stored, require_room};
+use crate::stored::{self, Image, QUEUED_PIECES, Spool, Stored};
 
 const MAX_SCRIPT_BYTES: u64 = 1 << 20;
 
@@ -184,14 +183,11 @@ async fn restore_images(
     }
     let presents: Vec<usize> = manifest.branches.iter().map(|it| it.present.image).collect();
     let others: Vec<usize> = (0..images.len()).filter(|index| !presents.contains(index)).collect();
-    let plan = async |index: usize| {
-        image::plan(context, images[index].manifest.clone()).await.map_err(Refusal::Image)
-    };
 
     let (mut places, mut spool) = (HashMap::new(), None);
     if !others.is_empty() {
         for &index in &others {
-            plan(index).await?;
+            images[index].plan(context).await?;
         }
         let wanted = others.iter().flat_map(|&index| images[index].pieces.iter().copied());
         let filled = spool.insert(Rc::new(fill_spool(context, wanted.collect(), host).await?));
@@ -205,15 +201,13 @@ async fn restore_images(
         if places.contains_key(&index) {
             continue;
         }
-        let plan = plan(index).await?;
-        let (wanted, (sender, pieces)) = (plan.wanted(), mpsc::channel(QUEUED_PIECES));
-        let (got, frozen) =
-            tokio::join!(host.get(&wanted, spool.as_deref(), sender), plan.resume(context, pieces));
-        let frozen = got.and(frozen.map_err(Refusal::Image))?;
-        let pin = frozen.pin();
-        require_room(context, &frozen).await?;
+        let plan = images[index].plan(context).await?;
+        let frozen = stored::resume(context, plan, async |wanted, to| {
+            host.get(wanted, spool.as_deref(), to).await
+        })
+        .await?;
         earlier.images.push((Rc::downgrade(&frozen), images[index].clone()));
-        places.insert(index, Place::Memory { frozen, _pin: pin });
+        places.insert(index, Place::Memory { _pin: frozen.pin(), frozen });
     }
     Ok(places)
 }

@@ -25,6 +25,7 @@ use crate::stored::{Image, QUEUED_PIECES, Stored};
 
 /// A save pins no snapshot, so that it costs no cell its memory. It starts again if one is dropped.
 const MAX_ATTEMPTS: usize = 3;
+const SPARE_TASKS: u64 = 16;
 const MAX_LISTED_PATHS: usize = 5;
 
 pub(super) async fn save(
@@ -281,7 +282,7 @@ fn lasting_cause(refusal: Refusal) -> Result<SnapshotError, Refusal> {
 /// Asks a throw-away copy, unless its threads could push a cell past the limit of processes.
 async fn list_variables(context: &Context, frozen: &Frozen) -> Option<Vec<String>> {
     let tasks: u64 = context.processes.running().iter().map(|each| each.tasks).sum();
-    if tasks * 4 > context.settings.limits.processes.into() {
+    if tasks * 2 + SPARE_TASKS > context.settings.limits.processes.into() {
         return None;
     }
     let (options, mut blame) = (WakeOptions::new(Wake::Look, None), Blame::default());

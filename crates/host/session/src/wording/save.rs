@@ -1,7 +1,6 @@
 //! What kept a session from being saved or resumed, and what a save had to do without.
 
 use takeback_wire::saved::{LeftOut, SaveError};
-use takeback_wire::size;
 
 pub fn left_out(left_out: &LeftOut) -> String {
     match left_out {
@@ -40,11 +39,6 @@ pub(super) fn save_error(error: &SaveError) -> String {
             "Cells needed the memory of the state that was being saved. Save again between cells, or raise --memory."
                 .to_owned()
         }
-        SaveError::NeedsMemory { needed, limit } => format!(
-            "The session needs at least {} of memory, and the limit is {}. Raise --memory.",
-            size(*needed),
-            size(*limit)
-        ),
         SaveError::Interrupted => "The transfer of the save was cut off.".to_owned(),
     }
 }
