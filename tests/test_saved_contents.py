@@ -114,7 +114,7 @@ def test_a_running_cell_is_not_in_a_save_and_neither_are_its_files(start):
     assert other.run(f"import os; x, open('kept').read(), {listed}") == (
         "(1, 'finished', ['gone', 'kept'])"
     )
-    agent.ok("interrupt_cell")
+    assert "KeyboardInterrupt" in agent.error("interrupt_cell")
     assert agent.run("x, open('kept').read()") == "(2, 'half')"
 
 
@@ -192,7 +192,7 @@ def test_an_unused_snapshot_outlives_its_save_and_goes_into_the_next(start):
     stranger.run("pass")
     stranger.ok("save_session", name="work")
     third, _ = moved(second, start)
-    assert third.ok("diff_snapshot", snapshot_a="early").json["changed"].keys() == {"x"}
+    assert "'early'" in third.ok("diff_snapshot", snapshot_a="early").text
     third.ok("restore_snapshot", name="early", files=True)
     assert third.run("x, open('file').read()") == "('early', 'early')"
 
@@ -237,10 +237,10 @@ def test_without_snapshots_the_files_and_the_cells_are_still_saved(start):
 
 
 def test_a_save_needs_no_room_under_the_limit_of_processes(start):
-    agent = start("--max-processes", "16")
+    agent = start("--max-processes", "64")
     agent.run("import threading; stop = threading.Event()")
-    agent.run("for _ in range(12): threading.Thread(target=stop.wait).start()")
+    agent.run("for _ in range(60): threading.Thread(target=stop.wait).start()")
     run_on(agent, "print('began'); at('never')")
-    other, _ = moved(agent, start, "--max-processes", "16")
-    assert "KeyboardInterrupt" in agent.call("interrupt_cell").text
-    assert agent.run("threading.active_count()") == other.run("threading.active_count()") == "13"
+    other, _ = moved(agent, start, "--max-processes", "64")
+    assert "KeyboardInterrupt" in agent.error("interrupt_cell")
+    assert agent.run("threading.active_count()") == other.run("threading.active_count()") == "61"

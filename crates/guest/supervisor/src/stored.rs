@@ -46,8 +46,8 @@ pub(crate) struct Spool {
 }
 
 impl Stored {
-    pub(crate) fn new(image: Rc<Image>, spool: Rc<Spool>) -> Self {
-        Self { image, spool, frozen: Mutex::default() }
+    pub(crate) fn new(image: Rc<Image>, spool: Rc<Spool>, frozen: Option<Rc<Frozen>>) -> Self {
+        Self { image, spool, frozen: frozen.into() }
     }
 
     pub(crate) async fn frozen(&self, context: &Context) -> Result<Rc<Frozen>, Refusal> {

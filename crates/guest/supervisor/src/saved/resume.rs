@@ -1,5 +1,6 @@
 //! Makes a sandbox that has done no work into the one that was saved.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 use std::io::{self, ErrorKind};
 use std::path::Path;
@@ -55,22 +56,22 @@ pub(super) async fn resume(
     }
 
     let points = restore_past(context, &manifest, host).await?;
-    let places = restore_images(context, &manifest, earlier, host).await?;
+    let images = restore_images(context, &manifest, earlier, host).await?;
     context.tree.replace(mem::take(&mut manifest.steps).into_iter().map(node), manifest.next_id);
     let state = |saved: &manifest::State| {
         let manifest::State { id, label, cells, seed, image, files } = *saved;
-        let (frozen, stored) = match places.get(&image) {
-            Some(Place::Memory { frozen, .. }) => (Some(frozen.clone()), None),
-            Some(Place::Disk(stored)) => (None, Some(stored.clone())),
-            None => (None, None),
-        };
+        let frozen = images.in_memory.get(&image).map(|(frozen, _)| frozen.clone());
         let files = files.and_then(|tick| points.get(&tick).cloned());
-        Named { state: State { id, label, cells, frozen, seed, files }.pinned(), stored }
+        State { id, label, cells, frozen, seed, files }
+    };
+    let named = |(name, saved): &(String, manifest::State)| {
+        let (mut state, stored) = (state(saved), images.on_disk.get(&saved.image).cloned());
+        state.frozen.take_if(|_| stored.is_some());
+        (name.clone(), Rc::new(Named { state: state.pinned(), stored }))
     };
     let (mut branches, mut reports) = (Vec::new(), Vec::new());
     for saved in &manifest.branches {
-        let named = saved.named.iter().map(|(name, saved)| (name.clone(), state(saved).into()));
-        let present = state(&saved.present).state.state.clone();
+        let (present, named) = (state(&saved.present), saved.named.iter().map(named));
         let kept = Kept { author: saved.author, present, named: named.collect() };
         let (branch, mut losses) = Branch::resume(context.clone(), kept).await?;
         if !saved.subprocesses.is_empty() {
@@ -92,10 +93,11 @@ pub(super) async fn resume(
     Ok(Resumed { started, branches: reports, variables, left_out })
 }
 
-/// Where an image has been put.
-enum Place {
-    Memory { frozen: Rc<Frozen>, _pin: Pin },
-    Disk(Rc<Stored>),
+/// Where each image has been put, by its index.
+#[derive(Default)]
+struct Images {
+    in_memory: HashMap<usize, (Rc<Frozen>, Pin)>,
+    on_disk: HashMap<usize, Rc<Stored>>,
 }
 
 async fn restore_folders(
@@ -168,13 +170,13 @@ async fn restore_past(
     Ok(ticks.into_iter().zip(points).collect())
 }
 
-/// Those that a branch is in become processes, the trunk's first, and the others go to the disk.
+/// Those that a branch is in become processes, the trunk's first, and named ones go to the disk.
 async fn restore_images(
     context: &Context,
     manifest: &Manifest,
     earlier: &mut Earlier,
     host: &mut Host<'_>,
-) -> Result<HashMap<usize, Place>, Refusal> {
+) -> Result<Images, Refusal> {
     let mut images = Vec::new();
     for manifest::Image { manifest, pieces } in &manifest.images {
         let (manifest, digests) = (host.get_blob(manifest).await?, host.get_blob(pieces).await?);
@@ -182,34 +184,37 @@ async fn restore_images(
         images.push(Rc::new(Image { manifest, pieces }));
     }
     let presents: Vec<usize> = manifest.branches.iter().map(|it| it.present.image).collect();
-    let others: Vec<usize> = (0..images.len()).filter(|index| !presents.contains(index)).collect();
+    let named = manifest.branches.iter().flat_map(|branch| &branch.named);
+    let mut named: BTreeSet<usize> = named.map(|(_, state)| state.image).collect();
 
-    let (mut places, mut spool) = (HashMap::new(), None);
-    if !others.is_empty() {
-        for &index in &others {
+    let (mut placed, mut spool) = (Images::default(), None);
+    // One that a branch is in goes to the disk only so that it can make room for another.
+    if named.iter().all(|index| presents.contains(index)) {
+        named.clear();
+    } else {
+        for &index in &named {
             images[index].plan(context).await?;
         }
-        let wanted = others.iter().flat_map(|&index| images[index].pieces.iter().copied());
-        let filled = spool.insert(Rc::new(fill_spool(context, wanted.collect(), host).await?));
-        for index in others {
-            let stored = Stored::new(images[index].clone(), filled.clone());
-            places.insert(index, Place::Disk(stored.into()));
-        }
+        let wanted = named.iter().flat_map(|&index| images[index].pieces.iter().copied());
+        spool = Some(Rc::new(fill_spool(context, wanted.collect(), host).await?));
     }
     earlier.images.clear();
     for index in presents {
-        if places.contains_key(&index) {
-            continue;
-        }
+        let Entry::Vacant(place) = placed.in_memory.entry(index) else { continue };
         let plan = images[index].plan(context).await?;
         let frozen = stored::resume(context, plan, async |wanted, to| {
             host.get(wanted, spool.as_deref(), to).await
-        })
-        .await?;
+        });
+        let frozen = frozen.await?;
         earlier.images.push((Rc::downgrade(&frozen), images[index].clone()));
-        places.insert(index, Place::Memory { _pin: frozen.pin(), frozen });
+        place.insert((frozen.clone(), frozen.pin()));
     }
-    Ok(places)
+    for (index, spool) in named.into_iter().zip(spool.iter().cycle()) {
+        let frozen = placed.in_memory.get(&index).map(|(frozen, _)| frozen.clone());
+        let stored = Stored::new(images[index].clone(), spool.clone(), frozen);
+        placed.on_disk.insert(index, stored.into());
+    }
+    Ok(placed)
 }
 
 async fn fill_spool(
