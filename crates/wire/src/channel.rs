@@ -11,6 +11,7 @@ use crate::{Event, Refusal, Stream};
 pub const MAX_JSON_BYTES: usize = 128 << 20;
 pub const MAX_BLOB_BYTES: usize = 256 << 20;
 const MAX_SMALL_BYTES: usize = 16 << 10;
+const READ_BYTES: usize = 1 << 20;
 
 pub struct Channel {
     pub sender: Sender,
@@ -95,11 +96,12 @@ impl<R: AsyncRead + Unpin> Receiver<R> {
 
     /// Memory follows what really arrives, not what the header claims.
     async fn read(&mut self, length: usize) -> io::Result<Vec<u8>> {
-        let mut bytes = Vec::new();
+        let mut bytes = vec![0; length.min(READ_BYTES)];
+        self.0.read_exact(&mut bytes).await?;
         // Not `read_to_end`: on a `Stream` it would zero all of its spare room before every read.
         while bytes.len() < length {
             let start = bytes.len();
-            bytes.resize(length.min(start + (1 << 20)), 0);
+            bytes.resize(length.min(start + READ_BYTES), 0);
             self.0.read_exact(&mut bytes[start..]).await?;
         }
         Ok(bytes)

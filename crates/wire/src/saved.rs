@@ -21,6 +21,7 @@ pub struct Digest(pub [u8; 32]);
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Message<T> {
     /// The save needs these pieces. The host answers with the list of those that it lacks.
+    /// By the first offer, the states that the save holds have been chosen.
     Offer(Vec<Digest>),
     /// Each piece's name and length. The blob holds them one after another.
     Put(Vec<(Digest, usize)>),
@@ -70,6 +71,9 @@ pub struct Resume {
     pub workspace: bool,
     /// If false, only the files come back, and Python starts afresh.
     pub process: bool,
+    /// Only shows that the save resumes, in a sandbox that is then ended. Its threads and tasks do
+    /// not go on, as their work would be done again in the real resume.
+    pub is_trial: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

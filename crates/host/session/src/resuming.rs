@@ -39,6 +39,8 @@ pub(crate) struct Source {
     /// Whether to fill `/app`.
     pub fills_workspace: bool,
     pub with_process: bool,
+    /// As in [`Resume`].
+    pub is_trial: bool,
 }
 
 /// The start of a session whose [`Origin`] is not clean.
@@ -57,7 +59,13 @@ pub(crate) struct Start {
 impl Source {
     pub(crate) fn new(name: Name, reading: Arc<Reading>, archive: &Archive) -> Self {
         let with_process = reading.manifest.summary.has_process;
-        Self { name, reading, fills_workspace: archive.workspace.is_none(), with_process }
+        Self {
+            name,
+            reading,
+            fills_workspace: archive.workspace.is_none(),
+            with_process,
+            is_trial: false,
+        }
     }
 
     /// Whether the session will hold all that the save does, and so may be saved in its place.
@@ -90,7 +98,8 @@ impl Source {
         report(&format!("Resuming '{}'", self.name));
         let (manifest, process) = (&self.reading.manifest, self.with_process);
         let root = Digest(manifest.contents.root);
-        let resume = Resume { root, workspace: self.fills_workspace, process };
+        let resume =
+            Resume { root, workspace: self.fills_workspace, process, is_trial: self.is_trial };
         let resumed: Resumed =
             pieces::resume(&sandbox.connection, resume, self.reading.clone()).await?;
         let numbers = resumed.branches.iter().map(|branch| branch.branch);

@@ -47,13 +47,14 @@ impl Branch {
     pub(crate) async fn resume(
         context: Rc<Context>,
         Kept { author, present, named }: Kept,
+        wake: Wake,
     ) -> Result<(Self, Vec<Loss>), Refusal> {
         let mut branch = Self::new(context.clone(), present.clone());
         branch.author = context.files.author(author);
         branch.states.named.replace(named);
         let not_woken = |cause| Refusal::Image(ImageError::Snapshot(cause));
         let (frozen, _) = present.snapshot().await.map_err(not_woken)?;
-        let options = WakeOptions::new(Wake::Replace, present.seed);
+        let options = WakeOptions::new(wake, present.seed);
         let (blame, output) = (&mut branch.blame, branch.output.clone());
         let woken = Kernel::wake(&context, frozen, options, blame, output).await;
         let (kernel, woke) = woken.map_err(not_woken)?;

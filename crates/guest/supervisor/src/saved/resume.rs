@@ -8,6 +8,7 @@ use std::rc::Rc;
 use std::{fs, iter, mem};
 
 use takeback_files::archive::{self, Archive, Existing, NextPiece, Past};
+use takeback_snapshot::protocol::Wake;
 use takeback_wire::saved::{Resume, Resumed, ResumedBranch, SaveError};
 use takeback_wire::{Access, Digest, Label, Loss, Node, Refusal, Started, TRUNK};
 use tokio::sync::mpsc;
@@ -69,18 +70,19 @@ pub(super) async fn resume(
         state.frozen.take_if(|_| stored.is_some());
         (name.clone(), Rc::new(Named { state: state.pinned(), stored }))
     };
+    let wake = if request.is_trial { Wake::Look } else { Wake::Replace };
     let (mut branches, mut reports) = (Vec::new(), Vec::new());
     for saved in &manifest.branches {
         let (present, named) = (state(&saved.present), saved.named.iter().map(named));
         let kept = Kept { author: saved.author, present, named: named.collect() };
-        let (branch, mut losses) = Branch::resume(context.clone(), kept).await?;
+        let (branch, mut losses) = Branch::resume(context.clone(), kept, wake).await?;
         if !saved.subprocesses.is_empty() {
             losses.insert(0, Loss::SubprocessesEnded { names: saved.subprocesses.clone() });
         }
         let snapshots = saved.named.iter().map(|(name, _)| name.clone()).collect();
         let label = saved.present.label;
         reports.push(ResumedBranch { branch: saved.number, label, snapshots, losses });
-        branches.push((saved.number, saved.parent, branch));
+        branches.extend((!request.is_trial).then_some((saved.number, saved.parent, branch)));
     }
 
     let Manifest { python_version, variables, last_branch, .. } = manifest;

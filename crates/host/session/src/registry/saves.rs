@@ -79,6 +79,7 @@ impl Registry {
         };
         let mut source = Source::new(name.clone(), reading, archive);
         source.with_process &= !files_only;
+        source.is_trial = self.owner.persistent.is_some();
         if slot.has_shared_sandbox().await {
             // Other servers may have worked in it.
             slot.sandbox(report).await.map_err(failed)?.changes.mark_work();
@@ -110,6 +111,7 @@ impl Registry {
         if let Some(kept) = self.owner.persistent.clone() {
             // A handle has one place, so the sandbox above could only show that the save resumes.
             drop(sandbox);
+            source.is_trial = false;
             kept.remove(root, None).await?;
             let moved = async {
                 let empty = kept.open(root.to_owned(), None, self.spec.clone(), report.clone());
