@@ -14,6 +14,8 @@ def test_the_demo_survives_its_faults_with_snapshots_on():
     result = subprocess.run([BINARY, "demo"], capture_output=True, text=True, check=True)
     for expected in ("SIGSEGV", "would not stop", "Took back 1 step", '{"session":"default.1"}'):
         assert expected in result.stdout
+    after_restart = result.stdout.partition("Start another server")[2]
+    assert "resume_session(" in after_restart and "10080 readings, mean" in after_restart
     assert result.stdout.endswith("10080 levels from 2.0 to 10.0\n")
 
 

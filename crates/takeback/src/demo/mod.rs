@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::fmt::Write;
+use std::path::Path;
 use std::process::Stdio;
 use std::time::Instant;
 
@@ -10,6 +11,7 @@ use rmcp::model::CallToolRequestParams;
 use rmcp::service::RunningService;
 use rmcp::{RoleClient, ServiceExt};
 use serde_json::{Value, json};
+use tokio::process::{Child, Command};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -22,17 +24,10 @@ pub(crate) async fn run(Options { flags }: Options) -> anyhow::Result<()> {
     let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
     let (input, output) = (folder.path().join("readings.csv"), folder.path().join("summary.txt"));
     std::fs::write(&input, readings())?;
-    let mut server = tokio::process::Command::new(std::env::current_exe()?)
-        .args(["mcp".as_ref(), "--workspace".as_ref(), folder.path().join("app").as_os_str()])
-        .args(["--allowed-dir".as_ref(), folder.path().as_os_str()])
-        .args(flags)
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .kill_on_drop(true)
-        .spawn()?;
-    let streams =
-        server.stdout.take().zip(server.stdin.take()).context("the server has no pipes")?;
-    let agent = Agent(().serve(streams).await.context("the server did not start")?);
+    // The demo leaves no saved session among the user's own.
+    let store = tempfile::tempdir().context("cannot make a temporary folder")?;
+    let start = || Agent::start(folder.path(), store.path(), &flags);
+    let agent = start().await?;
 
     heading("Upload a file and build some state. The first call waits for Python.");
     agent
@@ -49,11 +44,7 @@ pub(crate) async fn run(Options { flags }: Options) -> anyhow::Result<()> {
     agent.cell(json!({"code": "rows = None\nsum(range(10**13))", "timeout": 1}), FAILS).await?;
 
     heading("The data is still there, and the pool's threads still run.");
-    let code = "print(len(rows), 'readings, mean', round(pool.submit(statistics.mean, levels).result(), 3))";
-    ensure!(
-        agent.cell(json!({"code": code}), SUCCEEDS).await? == loaded,
-        "the state did not survive"
-    );
+    agent.expect_state(&loaded).await?;
 
     heading("Make a mistake, see what it changed, and take it back.");
     agent.call("save_snapshot", json!({"name": "loaded"}), SUCCEEDS).await?;
@@ -67,6 +58,15 @@ pub(crate) async fn run(Options { flags }: Options) -> anyhow::Result<()> {
     let code = "levels = [level for level in levels if level > 9]\nlen(levels)";
     agent.cell(json!({"code": code, "session": branch["session"]}), SUCCEEDS).await?;
 
+    heading("Save the session, and end the server.");
+    agent.call("save_session", json!({"name": "tides"}), SUCCEEDS).await?;
+    agent.end().await?;
+
+    heading("Start another server, and go on. Even the pool's threads are back.");
+    let agent = start().await?;
+    agent.call("resume_session", json!({"name": "tides"}), SUCCEEDS).await?;
+    agent.expect_state(&loaded).await?;
+
     heading("Write the result in the parent, and download it.");
     let code = "with open('summary.txt', 'w') as file:\n    print(len(levels), 'levels from', min(levels), 'to', max(levels), file=file)";
     agent.cell(json!({"code": code}), SUCCEEDS).await?;
@@ -75,17 +75,48 @@ pub(crate) async fn run(Options { flags }: Options) -> anyhow::Result<()> {
         .await?;
     println!("\nThe downloaded file says: {}", std::fs::read_to_string(output)?.trim_end());
 
-    agent.0.cancel().await?;
-    server.wait().await?;
-    Ok(())
+    agent.end().await
 }
 
 const SUCCEEDS: bool = false;
 const FAILS: bool = true;
 
-struct Agent(RunningService<RoleClient, ()>);
+struct Agent {
+    client: RunningService<RoleClient, ()>,
+    server: Child,
+}
 
 impl Agent {
+    async fn start(folder: &Path, store: &Path, flags: &[OsString]) -> anyhow::Result<Self> {
+        let mut server = Command::new(std::env::current_exe()?)
+            .args(["mcp".as_ref(), "--workspace".as_ref(), folder.join("app").as_os_str()])
+            .args(["--allowed-dir".as_ref(), folder.as_os_str()])
+            .args(["--session-store".as_ref(), store.as_os_str()])
+            .args(["--saved-sessions", "0"])
+            .args(flags)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()?;
+        let streams =
+            server.stdout.take().zip(server.stdin.take()).context("the server has no pipes")?;
+        Ok(Self { client: ().serve(streams).await.context("the server did not start")?, server })
+    }
+
+    async fn end(mut self) -> anyhow::Result<()> {
+        self.client.cancel().await?;
+        self.server.wait().await?;
+        Ok(())
+    }
+
+    /// `loaded` is what the first cell printed.
+    async fn expect_state(&self, loaded: &str) -> anyhow::Result<()> {
+        let code = "print(len(rows), 'readings, mean', round(pool.submit(statistics.mean, levels).result(), 3))";
+        let printed = self.cell(json!({"code": code}), SUCCEEDS).await?;
+        ensure!(printed == loaded, "the state did not survive");
+        Ok(())
+    }
+
     async fn cell(&self, arguments: Value, fails: bool) -> anyhow::Result<String> {
         self.call("execute_ipython_cell", arguments, fails).await
     }
@@ -104,8 +135,10 @@ impl Agent {
             println!("    >>> {line}");
         }
         let start = Instant::now();
-        let result =
-            self.0.call_tool(CallToolRequestParams::new(tool).with_arguments(arguments)).await?;
+        let result = self
+            .client
+            .call_tool(CallToolRequestParams::new(tool).with_arguments(arguments))
+            .await?;
         let milliseconds = start.elapsed().as_secs_f64() * 1000.0;
         let texts: Vec<_> = result
             .content

@@ -1,0 +1,20 @@
+"""Servers that come one after another, and share only a store of saved sessions."""
+
+import os
+import sys
+from contextlib import contextmanager
+
+from conftest import BINARY
+
+from bench.client import connect, stdio
+
+# `scripts/test-resuming` names an environment that has every library.
+OTHER_PYTHON = os.environ.get("TAKEBACK_PYTHON")
+
+
+@contextmanager
+def server(store, *flags, program=BINARY):
+    """It saves only when it is asked to, and has a workspace of its own."""
+    command = [program, "mcp", "--python", OTHER_PYTHON or sys.executable, *flags]
+    with connect(stdio([*command, "--session-store", store, "--saved-sessions", 0])) as agent:
+        yield agent
