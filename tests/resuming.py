@@ -2,7 +2,7 @@
 
 import os
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 from conftest import BINARY
 
@@ -16,5 +16,7 @@ OTHER_PYTHON = os.environ.get("TAKEBACK_PYTHON")
 def server(store, *flags, program=BINARY):
     """It saves only when it is asked to, and has a workspace of its own."""
     command = [program, "mcp", "--python", OTHER_PYTHON or sys.executable, *flags]
-    with connect(stdio([*command, "--session-store", store, "--saved-sessions", 0])) as agent:
-        yield agent
+    command += ["--session-store", store, "--saved-sessions", 0]
+    # A failure that passed through the client would come out in three exception groups.
+    with closing(ExitStack()) as stack:
+        yield stack.enter_context(connect(stdio(command)))
