@@ -14,43 +14,52 @@ import asyncio, os, sqlite3
 import pandas as pd
 table = pd.DataFrame({"k": list("aab"), "n": [1, 2, 4]})
 squares = (n * n for n in range(9)); next(squares), next(squares)
-db = sqlite3.connect("t.db"); db.executescript("create table t (n); insert into t values (1)")
-gone = open("gone", "w+"); gone.write("abcdef"); gone.seek(2); os.remove("gone")
+notes = sqlite3.connect("/app/notes"); notes.executescript("create table t (n); insert into t values (1)")
+gone = open("/app/gone", "w+"); gone.write("abcdef"); gone.seek(2); os.remove("/app/gone")
 signal = asyncio.Event()
 task = asyncio.create_task(signal.wait()); await asyncio.sleep(0)
 """
 
 
+@pytest.fixture(scope="module")
+def resumed(tmp_path_factory):
+    """A new server with a session that has used every library, and what each use gave."""
+    store, results = tmp_path_factory.mktemp("store"), {}
+    with server(store) as agent:
+        agent.run("import os; kept = {}")
+        for name in LIBRARIES:
+            build, use = CASES[name]
+            agent.run(f"os.mkdir('/app/{name}'); os.chdir('/app/{name}')\n{build}", timeout=500)
+            results[name] = agent.run(use, timeout=500)
+            agent.run(f"kept['{name}'] = dict(globals())")
+        agent.run(UNPICKLABLE, timeout=500)
+        agent.ok("save_session", name="all")
+    with server(store) as agent:
+        agent.ok("resume_session", name="all")
+        yield agent, results
+
+
 @pytest.mark.parametrize("name", LIBRARIES)
-def test_a_library_is_used_again_in_a_new_server(tmp_path, name):
-    build, use = CASES[name]
-    with server(tmp_path) as agent:
-        agent.run(build, timeout=300)
-        expected = agent.run(use, timeout=300)
-        agent.ok("save_session", name=name)
-    with server(tmp_path) as agent:
-        agent.ok("resume_session", name=name)
-        assert agent.run(use) == expected
-        # A resumed process must take snapshots as well as any other.
-        agent.crash(use)
-        assert agent.run(use) == expected
+def test_a_library_is_used_again_in_a_new_server(resumed, name):
+    (agent, results), (_, use) = resumed, CASES[name]
+    # The cases use the same names for variables and files.
+    agent.run(f"globals().update(kept['{name}']); os.chdir('/app/{name}')")
+    assert agent.run(use, timeout=300) == results[name]
+    # A resumed process must take snapshots as well as any other.
+    agent.crash(use, timeout=300)
+    assert agent.run(use, timeout=300) == results[name]
 
 
-def test_what_pickle_drops_goes_on_from_where_it_was(tmp_path):
-    with server(tmp_path) as agent:
-        agent.run(UNPICKLABLE, timeout=300)
-        agent.ok("save_session", name="s")
-    with server(tmp_path) as agent:
-        agent.ok("resume_session", name="s")
-        assert agent.run("table.groupby('k').n.sum().to_dict()") == "{'a': 3, 'b': 4}"
-        assert (
-            agent.run("next(squares), gone.read(), os.path.exists('gone')") == "(4, 'cdef', False)"
-        )
-        agent.run("db.execute('insert into t values (2)'); db.commit()")
-        assert agent.run("sqlite3.connect('t.db').execute('select * from t').fetchall()") == (
-            "[(1,), (2,)]"
-        )
-        assert agent.run("was = task.done(); signal.set(); was, await task") == "(False, True)"
+def test_what_pickle_drops_goes_on_from_where_it_was(resumed):
+    agent, _ = resumed
+    assert agent.run("table.groupby('k').n.sum().to_dict()") == "{'a': 3, 'b': 4}"
+    assert (
+        agent.run("next(squares), gone.read(), os.path.exists('/app/gone')") == "(4, 'cdef', False)"
+    )
+    agent.run("notes.execute('insert into t values (2)'); notes.commit()")
+    read = "sqlite3.connect('/app/notes').execute('select * from t').fetchall()"
+    assert agent.run(read) == "[(1,), (2,)]"
+    assert agent.run("was = task.done(); signal.set(); was, await task") == "(False, True)"
 
 
 def test_a_cad_model_is_measured_drawn_and_changed_in_a_new_server(tmp_path):

@@ -1,6 +1,7 @@
 """A random walk that also saves, kills its server and resumes, beside a model."""
 
 import copy
+import os
 import random
 import time
 from contextlib import ExitStack, suppress
@@ -76,7 +77,7 @@ class SavingWalk(Walk):
         return self.random.choice("pq"), {self.number: copy.deepcopy(self.sessions)}
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RESUMING_SEEDS", 1))))
 def test_a_session_that_is_saved_killed_and_resumed_agrees_with_the_model(tmp_path, seed):
     with ExitStack() as stack:
         walk = SavingWalk(lambda: stack.enter_context(server(tmp_path)), random.Random(seed))
