@@ -9,6 +9,7 @@ from bench.libraries import CASES
 INSTALLED = ["numpy", "polars", "duckdb", "scipy", "scikit-learn", "joblib", "matplotlib", "pillow"]
 INSTALLED += ["requests", "httpx"]
 LIBRARIES = list(CASES) if OTHER_PYTHON else INSTALLED
+USED_AGAIN = "test_a_library_is_used_again_in_a_new_server"
 UNPICKLABLE = """
 import asyncio, os, sqlite3
 import pandas as pd
@@ -22,12 +23,13 @@ task = asyncio.create_task(signal.wait()); await asyncio.sleep(0)
 
 
 @pytest.fixture(scope="module")
-def resumed(tmp_path_factory):
-    """A new server with a session that has used every library, and what each use gave."""
+def resumed(request, tmp_path_factory):
+    """A new server with a session that has used each chosen library, and what each use gave."""
     store, results = tmp_path_factory.mktemp("store"), {}
+    chosen = {test.name for test in request.session.items}
     with server(store) as agent:
         agent.run("import os; kept = {}")
-        for name in LIBRARIES:
+        for name in (name for name in LIBRARIES if f"{USED_AGAIN}[{name}]" in chosen):
             build, use = CASES[name]
             agent.run(f"os.mkdir('/app/{name}'); os.chdir('/app/{name}')\n{build}", timeout=500)
             results[name] = agent.run(use, timeout=500)

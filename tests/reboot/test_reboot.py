@@ -36,18 +36,20 @@ def disk(tmp_path):
 @contextmanager
 def boot(disk):
     """Ends by cutting the power, so what the machine has not flushed is lost."""
+    console = disk.with_name("console")
     command = ["qemu-system-x86_64", "-nodefaults", "-display", "none", "-no-reboot", "-m", "2G"]
     command += ["-cpu", "Nehalem", "-kernel", os.environ["TAKEBACK_LINUX"]]
     command += ["-append", "root=/dev/nvme0n1 rootwait rw init=/init console=ttyS0 quiet panic=-1"]
     command += ["-drive", f"file={disk},if=none,id=disk,format=raw,cache=unsafe"]
     command += ["-device", "nvme,drive=disk,serial=1"]
-    command += ["-serial", "file:/dev/stderr", "-serial", "stdio"]
+    command += ["-serial", f"file:{console}", "-serial", "stdio"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as machine:
         try:
             boot_id = machine.stdout.readline()
             yield boot_id, Wire(machine.pid, machine.stdin, machine.stdout)
         finally:
             machine.kill()
+            print(console.read_text())
 
 
 def test_a_session_resumes_after_a_power_cut(disk):
