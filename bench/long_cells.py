@@ -11,7 +11,7 @@ from .client import Agent
 from .measure import duration, median, table, takeback
 
 CELL = "execute_ipython_cell"
-BURN = "import time\nend = time.monotonic() + {}\nwhile time.monotonic() < end: pass\nend"
+BURN = "import time\nend = time.time() + {}\nwhile time.time() < end: pass\nend"
 ROUNDS, CALLS = 7, 30
 # tqdm redraws ten times a second, and a client that waits 50 s at a time asks 72 times an hour.
 READS_AN_HOUR, REDRAWS_A_READ, HOURS = 72, 500, 3
@@ -49,7 +49,7 @@ def delay_after_end(agent: Agent) -> float:
     """The cell gives the time of its end, on the clock that it shares with this process."""
     agent.ok(CELL, code=BURN.format(0.3), wait=0)
     reply = agent.ok("wait_for_cell")
-    return time.monotonic() - float(reply.text)
+    return time.time() - float(reply.text)
 
 
 def beside(agent: Agent, tool: str, **arguments: str) -> list[str]:
