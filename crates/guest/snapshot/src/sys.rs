@@ -83,6 +83,7 @@ pub(crate) mod number {
     pub(crate) const GETDENTS: usize = 217;
     pub(crate) const SET_TID_ADDRESS: usize = 218;
     pub(crate) const CLOCK_GETTIME: usize = 228;
+    pub(crate) const CLOCK_NANOSLEEP: usize = 230;
     pub(crate) const EXIT_GROUP: usize = 231;
     pub(crate) const EPOLL_CTL: usize = 233;
     pub(crate) const TGKILL: usize = 234;

@@ -154,23 +154,18 @@ impl Thread {
     /// machine's. After a reboot it would otherwise wait for the old uptime to come round again.
     pub(crate) fn shift_deadline(&self, nanoseconds: i64) {
         const BILLION: i64 = 1_000_000_000;
-        const MONOTONIC_ABSOLUTE: [u32; 2] = [1, 1];
         let words = registers(self.frame);
-        let [first, second] = [words[RDI] as u32, words[RSI] as u32];
-        let is_futex = is_restarting(&words) && words[RAX] == sys::number::FUTEX;
-        let deadline = match was_interrupted(&words) {
-            false if is_futex && second as usize == PRIVATE_WAIT_BITSET => words[R10],
-            // `clock_nanosleep`, which Python calls again with the same `timespec`.
-            true if [first, second] == MONOTONIC_ABSOLUTE => words[RDX],
-            // `select` on nothing is how Python 3.10 sleeps. Its deadline is out of reach, so the
-            // sleep ends now.
-            true if [first, second] == [0, 0]
-                && words[RDX] | words[R10] == 0
-                && nanoseconds < 0 =>
-            {
-                // SAFETY: the frame is that of a thread that does not run.
-                return unsafe { *(self.frame as *mut usize).add(RAX) = 0 };
-            }
+        // `select` on nothing is how Python 3.10 sleeps. Its deadline is out of reach, so the sleep
+        // ends now.
+        let is_select = [RDI, RSI, RDX, R10].iter().all(|register| words[*register] == 0);
+        if was_interrupted(&words) && is_select && nanoseconds < 0 {
+            // SAFETY: the frame is that of a thread that does not run.
+            unsafe { *(self.frame as *mut usize).add(RAX) = 0 };
+        }
+        let deadline = match words[RAX] {
+            _ if !is_restarting(&words) => return,
+            sys::number::FUTEX if words[RSI] as u32 as usize == PRIVATE_WAIT_BITSET => words[R10],
+            sys::number::CLOCK_NANOSLEEP => words[RDX],
             _ => return,
         };
         if is_on_stack(deadline, &words) {
@@ -370,20 +365,23 @@ fn is_on_stack(address: usize, words: &[usize; 22]) -> bool {
 }
 
 /// Linux restarts no wait that has a deadline. Python would work out the time that is left, and
-/// `SimpleQueue.get` takes less than none, as in a clone that wakes late, to mean for ever.
+/// `SimpleQueue.get` takes less than none, as in a clone that wakes late, to mean for ever. A wait
+/// that stays in its call also keeps its deadline where a resume can find it.
 fn restart_timed_wait(frame: usize) {
     const ANY_CLOCK: usize = 0xffff_feff;
+    const MONOTONIC_ABSOLUTE: [u32; 2] = [1, 1];
     let words = registers(frame);
-    if was_interrupted(&words)
-        && words[RSI] & ANY_CLOCK == PRIVATE_WAIT_BITSET
-        && words[R9] as u32 == u32::MAX
-        && is_on_stack(words[R10], &words)
-    {
-        // SAFETY: the frame is this thread's own. This is what Linux does to restart a call.
-        unsafe {
-            *(frame as *mut usize).add(RAX) = sys::number::FUTEX;
-            *(frame as *mut usize).add(RIP) -= 2;
-        }
+    let is_futex = words[RSI] & ANY_CLOCK == PRIVATE_WAIT_BITSET && words[R9] as u32 == u32::MAX;
+    let is_sleep = [words[RDI] as u32, words[RSI] as u32] == MONOTONIC_ABSOLUTE && words[R10] == 0;
+    let call = match was_interrupted(&words) {
+        true if is_futex && is_on_stack(words[R10], &words) => sys::number::FUTEX,
+        true if is_sleep && is_on_stack(words[RDX], &words) => sys::number::CLOCK_NANOSLEEP,
+        _ => return,
+    };
+    // SAFETY: the frame is this thread's own. This is what Linux does to restart a call.
+    unsafe {
+        *(frame as *mut usize).add(RAX) = call;
+        *(frame as *mut usize).add(RIP) -= 2;
     }
 }
 

@@ -17,6 +17,7 @@ from ..snapshot import Woken
 Moves = list[tuple[str, str]]
 
 _decode = json.JSONDecoder().decode
+_SOON = 60
 # Where the standard library keeps a path that it has worked out once.
 _KEPT_PATHS = {
     "sys": ("path", "prefix", "exec_prefix", "executable"),
@@ -104,7 +105,9 @@ def _shift_timers(seconds: float, own: Any) -> None:
     }
     for loop in loops | {own}:
         for timer in list(loop._scheduled):
-            timer._when += seconds
+            # Another thread's loop is running already, and may have set this by the new clock.
+            if loop is own or abs(timer._when - loop.time()) > min(_SOON, abs(seconds) / 2):
+                timer._when += seconds
         if loop is not own and loop.is_running():
             # It is waiting for the old time.
             loop.call_soon_threadsafe(int)
