@@ -172,14 +172,14 @@ impl Reader<'_, '_> {
         let Pages { mut written, mut guards, may_hide_guards } =
             mapping.pages(self.page_map.as_ref())?;
         if may_hide_guards {
-            let (readable, unreadable) = self.probe(&written)?;
+            let [readable, unreadable] = self.probe(&written)?;
             written = readable;
             guards.extend(unreadable.into_iter().filter(|_| mapping.inode == 0));
         }
         area.guards = guards;
         area.pages = self.read(&written, piece_size(mapping), 0, mapping.inode == 0)?;
         if mapping.inode != 0 {
-            let (rest, _) = self.probe(&gaps(&mapping.range, &written))?;
+            let [rest, _] = self.probe(&gaps(&mapping.range, &written))?;
             // Cut by the place in the file, so that sessions share it wherever they have it.
             let skew = (mapping.range.start % LARGE_PIECE + LARGE_PIECE
                 - mapping.offset % LARGE_PIECE)
@@ -206,7 +206,7 @@ impl Reader<'_, '_> {
             });
         // With no descriptor, only what is mapped of it can ever be seen.
         if !is_whole {
-            let (readable, _) = self.probe(std::slice::from_ref(&mapping.range))?;
+            let [readable, _] = self.probe(std::slice::from_ref(&mapping.range))?;
             let contents = self.read(&readable, LARGE_PIECE, 0, true)?;
             let in_file = |address: u64| address - mapping.range.start + mapping.offset;
             let file = &mut self.files[index];
@@ -241,7 +241,7 @@ impl Reader<'_, '_> {
     }
 
     /// Parts the pages that can be read from guard pages and those past the end of a file.
-    fn probe(&mut self, runs: &[Range<u64>]) -> Result<(Vec<Range<u64>>, Vec<Range<u64>>)> {
+    fn probe(&mut self, runs: &[Range<u64>]) -> Result<[Vec<Range<u64>>; 2]> {
         let (mut readable, mut unreadable) = (Vec::new(), Vec::new());
         for run in runs {
             let arguments = [run.start, run.end - run.start, libc::MADV_POPULATE_READ as u64];
@@ -256,7 +256,7 @@ impl Reader<'_, '_> {
                 add_page(if can_read { &mut readable } else { &mut unreadable }, page);
             }
         }
-        Ok((readable, unreadable))
+        Ok([readable, unreadable])
     }
 }
 

@@ -35,6 +35,7 @@ impl Arguments {
     }
 }
 
+#[allow(clippy::large_enum_variant, reason = "a frozen process must not grow its arena")]
 enum Request {
     Wake(WakeRequest, Plumbing),
     Export(Owned),

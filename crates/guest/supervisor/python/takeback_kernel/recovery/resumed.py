@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import heapq
 import importlib
 import json
 import os
@@ -109,5 +110,5 @@ def _shift_timers(seconds: float, own: Any) -> None:
             if loop is own or abs(timer._when - loop.time()) > min(_SOON, abs(seconds) / 2):
                 timer._when += seconds
         if loop is not own and loop.is_running():
-            # It is waiting for the old time.
-            loop.call_soon_threadsafe(int)
+            # This also wakes it, as it is waiting for the old time.
+            loop.call_soon_threadsafe(heapq.heapify, loop._scheduled)
