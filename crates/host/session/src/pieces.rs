@@ -3,19 +3,19 @@
 use std::io;
 use std::sync::Arc;
 
-use futures::stream::{self, StreamExt};
 use serde::de::DeserializeOwned;
 use takeback_wire::saved::{MAX_BATCH, MAX_PIECE_BYTES, Message, Resume, Resumed, Summary};
 use takeback_wire::{Channel, Digest, Request, Sender};
+use tokio::sync::mpsc;
 use tokio::task::{JoinSet, spawn_blocking};
 
 use crate::connection::Connection;
 use crate::error::{Error, LinkFailure, Result};
 use crate::wording::refusal::Refusal;
 
-/// How many batches the store works on at once.
+/// How many batches the store writes at once.
 const MAX_BATCHES: usize = 3;
-const PIECES_PER_READ: usize = 8;
+const PIECES_READ_AHEAD: usize = 8;
 
 /// Takes the pieces of one save. Calls block, and come from several threads at once. The text of
 /// an error becomes that of the refusal.
@@ -73,7 +73,7 @@ async fn exchange<T: DeserializeOwned>(
                     puts.spawn_blocking(move || put(&*sink, &pieces, &blob));
                 }
                 ((Message::Get(wanted), _), _, Some(source)) if wanted.len() <= MAX_BATCH => {
-                    give(source, &wanted, &mut sender).await?;
+                    give(source.clone(), wanted, &mut sender).await?;
                 }
                 ((Message::Answer(answer), _), ..) => {
                     return wait_until(0, &mut puts).await.map(|()| answer);
@@ -107,23 +107,26 @@ async fn wait_until(left: usize, puts: &mut JoinSet<io::Result<()>>) -> Result<(
     Ok(())
 }
 
-/// Reads ahead while it sends.
-async fn give(source: &Arc<dyn PieceSource>, wanted: &[Digest], sender: &mut Sender) -> Result<()> {
-    let batches: Vec<Vec<Digest>> = wanted.chunks(PIECES_PER_READ).map(Vec::from).collect();
-    let source = source.clone();
-    let read = move |batch: Vec<Digest>| {
-        let source = source.clone();
-        spawn_blocking(move || {
-            batch.into_iter().map(|digest| source.get(digest)).collect::<io::Result<Vec<_>>>()
-        })
-    };
-    let mut reads = stream::iter(batches).map(read).buffered(MAX_BATCHES).boxed();
-    while let Some(pieces) = reads.next().await {
-        for piece in stored(pieces)? {
-            sender.send(&(), &piece).await.map_err(cut)?;
+/// One thread reads a little ahead. The allocator can then hand it the memory of pieces that have
+/// been sent: after larger batches it gives that back, and each page must be faulted in again.
+async fn give(
+    source: Arc<dyn PieceSource>,
+    wanted: Vec<Digest>,
+    sender: &mut Sender,
+) -> Result<()> {
+    let (read, mut pieces) = mpsc::channel(PIECES_READ_AHEAD);
+    let reading = spawn_blocking(move || {
+        for digest in wanted {
+            if read.blocking_send(source.get(digest)?).is_err() {
+                break;
+            }
         }
+        Ok(())
+    });
+    while let Some(piece) = pieces.recv().await {
+        sender.send(&(), &piece).await.map_err(cut)?;
     }
-    Ok(())
+    stored(reading.await)
 }
 
 fn stored<T>(joined: std::result::Result<io::Result<T>, tokio::task::JoinError>) -> Result<T> {
