@@ -45,7 +45,7 @@ def test_an_omitted_argument_is_judged_at_its_default(launch, operator):
     agent = launch(*operator.flags)
     assert is_denied(agent.call(CELL, code="1"))
     assert is_denied(agent.call(CELL, code="1", timeout=None))
-    assert "must be a number" in agent.error(CELL, code="1", timeout="5")
+    assert "must be a number" in agent.error(CELL, code="1", timeout="five")
     assert agent.run("1", timeout=60) == "1"
 
 
