@@ -1,6 +1,8 @@
 """Saved sessions, beside dill's dump of a session and beside running the cells again."""
 
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -38,12 +40,14 @@ def fitted_model(folder: Path) -> None:
     with server(folder) as agent:
         agent.run(FIT)
         expected = agent.run(PREDICT)
-        agent.run("import dill; dill.dump_module('/files/dump')")
         agent.ok("save_session", name="model")
         first = stored_bytes(folder)
         agent.run(CELL)
         agent.ok("save_session", name="again")
         second = stored_bytes(folder) - first
+    # dill cannot dump IPython's own variables, so its session is one of plain Python.
+    dump = f"{FIT}import dill; dill.dump_module('dump')"
+    subprocess.run([sys.executable, "-c", dump], cwd=folder / "files", check=True)
 
     ways: dict[str, Callable[[Agent], object]] = {
         "`resume_session`": lambda agent: agent.ok("resume_session", name="model"),
