@@ -64,6 +64,16 @@ def test_what_pickle_drops_goes_on_from_where_it_was(resumed):
     assert agent.run("was = task.done(); signal.set(); was, await task") == "(False, True)"
 
 
+def test_a_fork_server_starts_again_in_a_new_server(tmp_path):
+    use = "with multiprocessing.get_context('forkserver').Pool(1) as pool: print(pool.apply(abs, [-1]))"
+    with server(tmp_path) as agent:
+        agent.run(f"import multiprocessing\n{use}")
+        agent.ok("save_session", name="s")
+    with server(tmp_path) as agent:
+        agent.ok("resume_session", name="s")
+        assert agent.run(use) == "1"
+
+
 def test_a_cad_model_is_measured_drawn_and_changed_in_a_new_server(tmp_path):
     flags = ["--toolsets", "core,cad", "--exec-timeout", 300]
     with server(tmp_path, *flags) as agent:

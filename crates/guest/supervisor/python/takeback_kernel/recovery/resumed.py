@@ -38,6 +38,9 @@ def settle(woken: Woken, loop: Any) -> list[Message]:
         _renew_environment(notes["old_environment"], notes["environment"], moves)
         # The folders may hold other files by now, under times that were set back.
         importlib.invalidate_caches()
+        if multiprocessing := sys.modules.get("multiprocessing.process"):
+            # It keeps its sockets in a folder of the old `/tmp`, and would not make another.
+            multiprocessing.current_process()._config.pop("tempdir", None)
         if notes["clock_shift"]:
             _shift_timers(notes["clock_shift"] / 1e9, loop)
         losses += [{"kind": "changed", "path": path} for path in notes["missing"]]
