@@ -76,27 +76,15 @@ def test_a_page_of_a_file_is_not_cut(model):
 
 @pytest.mark.parametrize("client", CLIENTS)
 def test_a_cell_outlasts_the_clients_time_limit(client, tmp_path):
-    """A busy machine can hold up any reply for 4 s, so only the long limit decides a failure."""
-    assert any(outlasts(client, tmp_path / str(limit), limit) for limit in (4, 120))
-
-
-def outlasts(client, folder, limit):
-    """False if the client gave up on a call that it should have waited for."""
-    folder.mkdir()
     code = f"{AT}open('runs', 'a').write('.'); at('go'); answer = 42; print('done')"
-    with talking(client, folder, "--wait", 0.5, time_limit=limit) as model:
-        seen = [model.run(code)]
+    with talking(client, tmp_path, "--wait", 0.5, time_limit=15) as model:
+        assert "wait_for_cell" in model.run(code).text
         # The cell is still held when the client's limit has passed.
-        held = model.call("wait_for_cell", wait=1000)
+        assert GAVE_UP.search(model.call("wait_for_cell", wait=1000).text)
         (model.workspace / "go").touch()
-        seen.append(model.call("wait_for_cell", wait=1000))
-        seen.append(model.run("print(answer, open('runs').read())", wait=1000))
-    if any(GAVE_UP.search(each.text) for each in seen):
-        return False
-    started, ended, after = seen
-    assert "wait_for_cell" in started.text and GAVE_UP.search(held.text)
-    assert "done" in ended.text.splitlines() and "42 ." in after.text.splitlines()
-    return True
+        assert "done" in model.call("wait_for_cell", wait=1000).text.splitlines()
+        after = model.run("print(answer, open('runs').read())", wait=1000)
+        assert "42 ." in after.text.splitlines()
 
 
 def test_the_command_line_can_approve_what_codex_exec_declines(tmp_path):
