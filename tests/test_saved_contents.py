@@ -5,6 +5,7 @@ import re
 from contextlib import ExitStack
 
 import backends
+import psutil
 import pytest
 from conftest import eventually
 from long_cells import run_on
@@ -104,18 +105,47 @@ def test_all_that_a_save_holds_comes_back_in_another_server(backend):
         assert agent.run("sizes") == "[4]"
 
 
-def test_a_running_cell_is_not_in_a_save_and_neither_are_its_files(start):
+def test_a_running_cell_is_named_and_its_files_are_kept_but_not_its_variables(start):
     agent = start()
     agent.run("x = 1; open('kept', 'w').write('finished'); open('gone', 'w').write('here')")
     writes = "open('kept', 'w').write('half'); os.remove('gone'); os.mkdir('new')"
     run_on(agent, f"x = 2; {writes}; print('began'); at('never')")
-    other, _ = moved(agent, start)
+    other, reply = moved(agent, start)
+    assert "Cell 2 was still running" in reply and "at('never')" in reply, reply
     listed = "sorted(name for name in os.listdir() if name[0] != '.')"
     assert other.run(f"import os; x, open('kept').read(), {listed}") == (
-        "(1, 'finished', ['gone', 'kept'])"
+        "(1, 'half', ['kept', 'new'])"
     )
     assert "KeyboardInterrupt" in agent.error("interrupt_cell")
     assert agent.run("x, open('kept').read()") == "(2, 'half')"
+
+
+@pytest.mark.parametrize("wait", [0, 500], ids=["run on", "awaited"])
+def test_stopping_the_server_cancels_a_cell_and_its_work_comes_back(start, tmp_path, wait):
+    flags = ["--session", "job", "--container-bind", f"{tmp_path / 'gate'}:/gate"]
+    (tmp_path / "gate").mkdir()
+    agent = start(*flags)
+    agent.run("import os, time; epochs = 0")
+    cell = """
+try:
+    epochs = 7; os.mkdir("/gate/began"); time.sleep(500)
+finally:
+    open("checkpoint", "w").write("seven"); print("tidied" + " up")
+"""
+    agent.start("execute_ipython_cell", code=cell, wait=wait, timeout=500)
+    eventually((tmp_path / "gate/began").exists)
+    (server := agent.processes()[0]).terminate()
+    eventually(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE, 120)
+
+    other = start(*flags)
+    first = other.ok("execute_ipython_cell", code="epochs, open('checkpoint').read()")
+    assert first.text == "(0, 'seven')"
+    for words in ("Cell 2 was stopped", 'restore_snapshot("cancelled")', "epochs = 7", "tidied up"):
+        assert words in first.notes, first
+    third, reply = moved(other, start)
+    assert "was stopped" not in reply, reply
+    third.ok("restore_snapshot", name="cancelled")
+    assert third.run("epochs") == "7"
 
 
 def test_what_a_thread_did_after_the_last_cell_is_not_done_again(start, workspace):

@@ -69,6 +69,9 @@ pub enum Request {
     SaveSession { workspace: bool },
     /// For a sandbox that has had no job. Answered as in [`saved`](super::saved), with a `Resumed`.
     ResumeSession(Resume),
+    /// Cancels every cell, since the sandbox is about to end, and waits this long for them.
+    /// Answer: whether all have stopped.
+    StopCells { patience: Duration },
 }
 
 /// The one message that must keep its shape in every version.

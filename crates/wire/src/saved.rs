@@ -40,6 +40,10 @@ pub struct Summary {
     pub state: u64,
     /// The text of the cells that led to that state, oldest first.
     pub cells: Vec<String>,
+    /// The indexes of those that failed, and whose effects were kept.
+    pub failed_cells: Vec<usize>,
+    /// The trunk's.
+    pub unfinished: Option<Unfinished>,
     /// The trunk's, without its modules.
     pub variables: Vec<String>,
     /// The trunk's named ones.
@@ -51,6 +55,19 @@ pub struct Summary {
     /// Set, to the reason, if it holds only the files and the cells' text.
     pub no_process: Option<SnapshotError>,
     pub left_out: Vec<LeftOut>,
+}
+
+/// A branch's latest cell, if it had not run to its end. It is stored too, so it must keep its shape.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Unfinished {
+    pub number: u32,
+    pub code: String,
+    /// False if it was still running.
+    pub was_stopped: bool,
+    /// The name of the state in which it stopped.
+    pub snapshot: Option<String>,
+    /// What no reply had shown when it stopped.
+    pub printed: String,
 }
 
 /// What a save had to do without. It is stored too, so its variants must keep their shapes.
@@ -84,6 +101,8 @@ pub struct Resumed {
     pub branches: Vec<ResumedBranch>,
     /// The trunk's.
     pub variables: Vec<String>,
+    /// Each with its branch.
+    pub unfinished: Vec<(u32, Unfinished)>,
     pub left_out: Vec<LeftOut>,
 }
 

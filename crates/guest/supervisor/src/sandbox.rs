@@ -40,8 +40,9 @@ pub(crate) struct Captured {
     pub number: u32,
     pub parent: Option<u32>,
     pub kept: Kept,
-    /// What the branch has written since is no part of that state.
-    pub files: FilePoint,
+    /// What the branch has written since is no part of the save. None beside a running cell,
+    /// whose files stay, as they do after a crash.
+    pub files: Option<FilePoint>,
     pub subprocesses: Vec<String>,
 }
 
@@ -140,6 +141,20 @@ impl Sandbox {
             captured.extend(entry.closed.run_until_cancelled(capture).await);
         }
         captured
+    }
+
+    /// Returns whether they have all stopped within `patience`.
+    pub(crate) async fn stop_cells(&self, patience: Duration) -> bool {
+        let entries: Vec<_> = self.branches.borrow().values().cloned().collect();
+        let cells = entries.iter().filter_map(|entry| entry.last_cell.borrow().clone());
+        let running: Vec<_> = cells.filter(|job| !job.log.is_complete()).collect();
+        running.iter().for_each(|job| self.cancel(job));
+        let stopped = async {
+            while running.iter().any(|job| !job.log.is_complete()) {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+        };
+        tokio::time::timeout(patience, stopped).await.is_ok()
     }
 
     /// Runs a resume. Jobs wait for it, and fail if it has put other branches in the trunk's place.
@@ -280,16 +295,6 @@ impl Entry {
     }
 
     async fn capture(&self, context: &Context, number: u32) -> Captured {
-        // A call that only reads does not say where the files stood when it began, so it is waited for.
-        let cell_began = async {
-            loop {
-                self.states.cell_running().await;
-                match self.states.kept(self.author).present.files {
-                    Some(files) if context.files.is_writing(self.author) => return files,
-                    _ => tokio::time::sleep(Duration::from_millis(5)).await,
-                }
-            }
-        };
         let (files, kernel) = tokio::select! {
             biased;
             mut branch = self.branch.lock() => {
@@ -297,9 +302,9 @@ impl Entry {
                 if context.has_snapshots() {
                     let _ = branch.refresh().await;
                 }
-                (context.files.now().await, branch.pid())
+                (Some(context.files.now().await), branch.pid())
             }
-            files = cell_began => (files, self.states.busy_pid()),
+            kernel = self.states.kernel_busy() => (None, Some(kernel)),
         };
         let is_subprocess = |each: &Process| {
             let is_ours = each.kernel.map_or(number == TRUNK, |owner| Some(owner) == kernel);

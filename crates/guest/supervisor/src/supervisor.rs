@@ -86,6 +86,9 @@ impl Supervisor {
             Request::SaveSession { workspace } => {
                 self.saver.save(&sandbox, workspace, channel).await;
             }
+            Request::StopCells { patience } => {
+                channel.sender.answer(Ok(sandbox.stop_cells(patience).await)).await;
+            }
             Request::ResumeSession(resume) => self.saver.resume(&sandbox, resume, channel).await,
             Request::Close { branch } => channel.sender.answer(sandbox.close(branch)).await,
             Request::Branches => channel.sender.answer(Ok(sandbox.branches())).await,

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use takeback_wire::saved::{MAX_BATCH, MAX_PIECE_BYTES, Message, Resume, Resumed, Summary};
@@ -41,6 +42,11 @@ pub(crate) async fn save(
     sink: Arc<dyn PieceSink>,
 ) -> Result<Summary> {
     exchange(connection, Request::SaveSession { workspace }, Some(sink), None).await
+}
+
+/// Returns whether they all stopped in time.
+pub(crate) async fn stop_cells(connection: &Connection, patience: Duration) -> Result<bool> {
+    exchange(connection, Request::StopCells { patience }, None, None).await
 }
 
 /// For a sandbox that has run nothing. After a failure it is of no further use.

@@ -28,6 +28,10 @@ use crate::wording::saves::{self as words, because};
 const QUIET: Duration = Duration::from_secs(10);
 /// No caller can cancel an automatic save, and a guest could draw one out for ever.
 const MAX_SAVING_TIME: Duration = Duration::from_secs(1800);
+/// How long each of the last saves waits for cells to stop. The first must not keep finished work
+/// from the disk for long.
+const STOPPING_TIMES: [Duration; 3] =
+    [Duration::from_secs(3), Duration::from_secs(30), Duration::ZERO];
 const MAX_NAMES: usize = 1000;
 const MAX_NAME_BYTES: usize = 400;
 
@@ -102,10 +106,13 @@ pub(crate) async fn save_at_end(sandbox: &Sandbox) -> Option<Written> {
     let saver = due(sandbox)?;
     let mut written = None;
     // A cell that ends meanwhile gets its reply, so it must be in the save.
-    for _ in 0..3 {
+    for patience in STOPPING_TIMES {
+        // In a sandbox that outlives this server, cells run on.
+        let is_still = saver.archive.is_shared()
+            || pieces::stop_cells(&sandbox.connection, patience).await.unwrap_or(true);
         let before = sandbox.changes.tally().count;
         written = Some(save_automatically(sandbox, saver).await.ok()?);
-        if sandbox.changes.tally().count == before {
+        if is_still && sandbox.changes.tally().count == before {
             break;
         }
     }

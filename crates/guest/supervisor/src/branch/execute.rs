@@ -3,6 +3,7 @@
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
+use takeback_wire::saved::Unfinished;
 use takeback_wire::{
     Call, Cancellation, Cell, Event, Failure, Label, Node, Note, OnError, Outcome, Place, Refusal,
     Restored,
@@ -127,6 +128,14 @@ impl Branch {
         let Run { failure, cell, done, .. } = run;
         let mut outcome = Outcome { value: done.value, cell, failure, ..Outcome::default() };
         self.report(&mut outcome, &effect, work.kind, job);
+        if work.code.is_some() && work.kind.is_step() {
+            let cell = self.states.unfinished.take();
+            let stopped = cell.filter(|_| matches!(outcome.failure, Some(Cancelled))).map(|cell| {
+                let snapshot = kept_as.as_ref().map(|(name, _)| name.clone());
+                Unfinished { was_stopped: true, snapshot, printed: outcome.text.clone(), ..cell }
+            });
+            self.states.unfinished.replace(stopped);
+        }
         if let Effect::Kept = effect {
             self.add_to_tree(&before, &self.present(), work.code, &outcome, job);
         }
@@ -146,6 +155,10 @@ impl Branch {
         // That can be slow, and a cell that nobody wants any more must not begin.
         if job.cancelled.is_cancelled() {
             return Err(Refusal::Cancelled);
+        }
+        if let Some(code) = work.code.filter(|_| work.kind.is_step()) {
+            let (number, code) = (self.present().cells + 1, code.to_owned());
+            self.states.unfinished.replace(Some(Unfinished { number, code, ..Default::default() }));
         }
         job.begin(work.code.map(|_| self.present().cells + 1), work.timeout, &self.output);
         if work.rich {

@@ -46,12 +46,14 @@ impl Branch {
     /// Returns a branch of a saved session, and what did not come back.
     pub(crate) async fn resume(
         context: Rc<Context>,
-        Kept { author, present, named }: Kept,
+        Kept { author, present, mut named, cancelled, unfinished }: Kept,
         wake: Wake,
     ) -> Result<(Self, Vec<Loss>), Refusal> {
         let mut branch = Self::new(context.clone(), present.clone());
         branch.author = context.files.author(author);
+        branch.states.cancelled.replace(cancelled.and_then(|name| named.remove_entry(&name)));
         branch.states.named.replace(named);
+        branch.states.unfinished.replace(unfinished);
         let not_woken = |cause| Refusal::Image(ImageError::Snapshot(cause));
         let (frozen, _) = present.snapshot().await.map_err(not_woken)?;
         let options = WakeOptions::new(wake, present.seed);

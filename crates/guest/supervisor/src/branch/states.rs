@@ -6,11 +6,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
+use takeback_wire::saved::Unfinished;
 use takeback_wire::{Failure, History, Note, Point, Refusal, Saved};
 use tokio::sync::Notify;
 
 use crate::context::Context;
-use crate::frozen::Frozen;
+use crate::frozen::{Frozen, Pin};
 use crate::job::Job;
 use crate::kernel::BusyKernel;
 use crate::memory;
@@ -34,7 +35,8 @@ pub(crate) struct States {
     pub(super) busy_kernel: RefCell<Option<BusyKernel>>,
     /// The state in which the latest cancelled cell stopped, and the name that reaches it. It is
     /// not pinned, since nobody asked for it.
-    cancelled: RefCell<Option<(String, State)>>,
+    pub(super) cancelled: RefCell<Option<(String, Rc<Named>)>>,
+    pub(super) unfinished: RefCell<Option<Unfinished>>,
     pub(super) began_running: Notify,
     steps: RefCell<VecDeque<State>>,
     /// How many of those have gone to free memory, since a reply last said so.
@@ -45,9 +47,10 @@ pub(crate) struct States {
 }
 
 pub(crate) struct Named {
-    pub state: Pinned,
+    pub state: State,
     /// Set, in place of the state's snapshot, if that came from a save.
     pub stored: Option<Rc<Stored>>,
+    _pin: Option<Pin>,
 }
 
 /// What a save keeps of a branch.
@@ -56,6 +59,9 @@ pub(crate) struct Kept {
     pub author: u64,
     pub present: State,
     pub named: BTreeMap<String, Rc<Named>>,
+    /// Which of those is the state of a cancelled cell.
+    pub cancelled: Option<String>,
+    pub unfinished: Option<Unfinished>,
 }
 
 #[derive(Clone)]
@@ -72,9 +78,15 @@ struct Mark {
     cost: Duration,
 }
 
+impl Named {
+    pub(crate) fn pinned(state: State, stored: Option<Rc<Stored>>) -> Rc<Self> {
+        Rc::new(Self { _pin: state.frozen.as_deref().map(Frozen::pin), state, stored })
+    }
+}
+
 impl Kept {
     pub(crate) fn states(&self) -> impl Iterator<Item = &State> {
-        self.named.values().map(|named| &*named.state).chain([&self.present])
+        self.named.values().map(|named| &named.state).chain([&self.present])
     }
 }
 
@@ -95,7 +107,7 @@ impl States {
             self.require_room_for_another_name().await?;
         }
         let label = state.label;
-        self.named.borrow_mut().insert(name.to_owned(), Rc::new(Named { state, stored: None }));
+        self.named.borrow_mut().insert(name.to_owned(), Named::pinned(state.state, None));
         Ok(Saved { label, replaced })
     }
 
@@ -139,12 +151,23 @@ impl States {
     }
 
     pub(crate) fn kept(&self, author: u64) -> Kept {
-        Kept { author, present: self.present(), named: self.named.borrow().clone() }
+        let mut named = self.named.borrow().clone();
+        let cancelled = self.cancelled.borrow().clone().filter(|(name, it)| {
+            !named.contains_key(name) && (it.stored.is_some() || it.state.may_wake())
+        });
+        named.extend(cancelled.clone());
+        let (cancelled, unfinished) = (cancelled.unzip().0, self.unfinished.borrow().clone());
+        Kept { author, present: self.present(), named, cancelled, unfinished }
     }
 
-    /// The pid of the kernel that is running a cell.
-    pub(crate) fn busy_pid(&self) -> Option<i32> {
-        self.busy_kernel.borrow().as_ref().map(BusyKernel::pid)
+    /// Waits until the kernel is running a cell, even a cancelled one, and returns its pid.
+    pub(crate) async fn kernel_busy(&self) -> i32 {
+        loop {
+            if let Some(pid) = self.busy_kernel.borrow().as_ref().map(BusyKernel::pid) {
+                return pid;
+            }
+            self.began_running.notified().await;
+        }
     }
 
     /// False for a cancelled cell, as what comes after that must see it taken back.
@@ -183,6 +206,7 @@ impl States {
             running: RefCell::default(),
             busy_kernel: RefCell::default(),
             cancelled: RefCell::default(),
+            unfinished: RefCell::default(),
             began_running: Notify::new(),
             marks: RefCell::default(),
             notes: RefCell::default(),
@@ -227,7 +251,8 @@ impl States {
         while self.named.borrow().contains_key(&name) {
             name.push('+');
         }
-        self.cancelled.replace(Some((name.clone(), state)));
+        self.cancelled
+            .replace(Some((name.clone(), Named { state, stored: None, _pin: None }.into())));
         name
     }
 
@@ -247,15 +272,13 @@ impl States {
             Point::Present => self.present_with_files().await,
             Point::Named(name) => {
                 let named = self.named.borrow().get(name).cloned();
-                let named = match named.as_deref() {
-                    Some(Named { state, stored: Some(stored) }) => {
-                        let frozen = Some(stored.frozen(&self.context).await?);
-                        Some(State { frozen, ..state.state.clone() })
-                    }
-                    other => other.map(|named| named.state.state.clone()),
-                };
                 let cancelled = self.cancelled.borrow().clone().filter(|(other, _)| other == name);
-                named.or(cancelled.unzip().1).ok_or_else(|| self.unknown_name(name))?
+                let named = named.or(cancelled.unzip().1).ok_or_else(|| self.unknown_name(name))?;
+                let mut state = named.state.clone();
+                if let Some(stored) = &named.stored {
+                    state.frozen = Some(stored.frozen(&self.context).await?);
+                }
+                state
             }
             Point::Mark(key) => {
                 let marks = self.marks.borrow();

@@ -3,7 +3,6 @@
 mod set_aside;
 mod summary;
 
-use std::cell::RefCell;
 use std::collections::HashSet;
 use std::io;
 use std::path::PathBuf;
@@ -32,14 +31,13 @@ pub(super) struct Files {
     frozen: Arc<Mutex<HashSet<i32>>>,
     /// Each job on another thread holds a clone.
     jobs: Arc<()>,
-    /// The authors that are between `begin` and `end`.
-    writing: RefCell<HashSet<u64>>,
 }
 
 /// One branch's part in the history.
 pub(super) struct Author {
     files: Rc<Files>,
     pub id: u64,
+    is_writing: bool,
     /// The changes that crashes and restores of memory alone have left, oldest first.
     leftovers: Vec<FilePoint>,
 }
@@ -61,16 +59,11 @@ impl Files {
         let folders = (workspace.clone(), settings.set_aside.path().clone());
         let history =
             tokio::task::spawn_blocking(move || History::start(&workspace, options)).await?;
-        let writing = RefCell::default();
-        Ok(Rc::new(Self { set_aside, history, budget, folders, processes, frozen, jobs, writing }))
+        Ok(Rc::new(Self { set_aside, history, budget, folders, processes, frozen, jobs }))
     }
 
     pub(super) fn author(self: &Rc<Self>, id: u64) -> Author {
-        Author { files: self.clone(), id, leftovers: Vec::new() }
-    }
-
-    pub(super) fn is_writing(&self, author: u64) -> bool {
-        self.writing.borrow().contains(&author)
+        Author { files: self.clone(), id, is_writing: false, leftovers: Vec::new() }
     }
 
     /// For another thread.
@@ -149,13 +142,13 @@ impl Author {
     /// Until `end`, changes are this branch's. Returns the moment before them.
     pub(super) async fn begin(&mut self) -> FilePoint {
         let id = self.id;
-        self.files.writing.borrow_mut().insert(id);
+        self.is_writing = true;
         self.files.inline_if_quiet(move |history| history.begin(id)).await
     }
 
     /// Returns the moment after the changes, and notes on what the history could not keep.
     pub(super) async fn end(&mut self) -> Option<(FilePoint, Vec<FileNote>)> {
-        if !self.files.writing.borrow_mut().remove(&self.id) {
+        if !std::mem::take(&mut self.is_writing) {
             return None;
         }
         let id = self.id;
@@ -245,8 +238,7 @@ impl Author {
 impl Drop for Author {
     /// A branch can be closed in the middle of a cell.
     fn drop(&mut self) {
-        let was_writing = self.files.writing.borrow_mut().remove(&self.id);
-        if let (true, Ok(runtime)) = (was_writing, tokio::runtime::Handle::try_current()) {
+        if let (true, Ok(runtime)) = (self.is_writing, tokio::runtime::Handle::try_current()) {
             let (history, id) = (self.files.history.clone(), self.id);
             runtime.spawn_blocking(move || history.end(id));
         }

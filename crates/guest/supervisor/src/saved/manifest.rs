@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use takeback_files::archive::{Archive, Past};
-use takeback_wire::saved::{LeftOut, SaveError};
+use takeback_wire::saved::{LeftOut, SaveError, Unfinished};
 use takeback_wire::{Digest, Label, TRUNK};
 
 /// Raise it with any change here or in [`takeback_files::archive`], and keep reading the old one.
@@ -52,6 +52,9 @@ pub(super) struct Manifest {
     /// Above every id of a state or an author.
     pub next_id: u64,
     pub variables: Vec<String>,
+    /// Each with its branch.
+    #[serde(default)]
+    pub unfinished: Vec<(u32, Unfinished)>,
     pub left_out: Vec<LeftOut>,
 }
 
@@ -70,6 +73,8 @@ pub(super) struct Branch {
     pub author: u64,
     pub present: State,
     pub named: Vec<(String, State)>,
+    /// Which of those is the state of a cancelled cell.
+    pub cancelled: Option<String>,
     /// They were running, and do not come back.
     pub subprocesses: Vec<String>,
 }

@@ -45,7 +45,9 @@ pub(super) async fn resume(
     // Before any process: it finds its libraries and its open files there.
     restore_folders(context, &manifest, request.workspace, host).await?;
     let left_out = mem::take(&mut manifest.left_out);
+    let mut unfinished = mem::take(&mut manifest.unfinished);
     if !request.process {
+        unfinished.iter_mut().for_each(|(_, cell)| cell.snapshot = None);
         if trunk.pid().is_none() {
             let started = trunk.start_python().await?;
             sandbox.started.replace(started);
@@ -53,7 +55,7 @@ pub(super) async fn resume(
         let started = sandbox.started.borrow().clone();
         let (label, (snapshots, losses, variables)) = (Label::CleanStart, Default::default());
         let branches = vec![ResumedBranch { branch: TRUNK, label, snapshots, losses }];
-        return Ok(Resumed { started, branches, variables, left_out });
+        return Ok(Resumed { started, branches, variables, unfinished, left_out });
     }
 
     let points = restore_past(context, &manifest, host).await?;
@@ -68,13 +70,24 @@ pub(super) async fn resume(
     let named = |(name, saved): &(String, manifest::State)| {
         let (mut state, stored) = (state(saved), images.on_disk.get(&saved.image).cloned());
         state.frozen.take_if(|_| stored.is_some());
-        (name.clone(), Rc::new(Named { state: state.pinned(), stored }))
+        (name.clone(), Named::pinned(state, stored))
     };
     let wake = if request.is_trial { Wake::Look } else { Wake::Replace };
     let (mut branches, mut reports) = (Vec::new(), Vec::new());
     for saved in &manifest.branches {
         let (present, named) = (state(&saved.present), saved.named.iter().map(named));
-        let kept = Kept { author: saved.author, present, named: named.collect() };
+        let kept = Kept {
+            author: saved.author,
+            present,
+            named: named.collect(),
+            cancelled: saved.cancelled.clone(),
+            unfinished: unfinished
+                .iter()
+                .find(|(branch, _)| *branch == saved.number)
+                .cloned()
+                .unzip()
+                .1,
+        };
         let (branch, mut losses) = Branch::resume(context.clone(), kept, wake).await?;
         if !saved.subprocesses.is_empty() {
             losses.insert(0, Loss::SubprocessesEnded { names: saved.subprocesses.clone() });
@@ -92,7 +105,7 @@ pub(super) async fn resume(
     sandbox.started.replace(started.clone());
     sandbox.last_branch.set(last_branch);
     sandbox.replace_branches(branches);
-    Ok(Resumed { started, branches: reports, variables, left_out })
+    Ok(Resumed { started, branches: reports, variables, unfinished, left_out })
 }
 
 /// Where each image has been put, by its index.

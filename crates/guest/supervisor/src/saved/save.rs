@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::json;
 use takeback_files::archive::{self, Cache, Cut};
 use takeback_snapshot::protocol::Wake;
-use takeback_wire::saved::{LeftOut, SaveError, Summary};
+use takeback_wire::saved::{LeftOut, SaveError, Summary, Unfinished};
 use takeback_wire::{Access, Digest, ImageError, Node, Refusal, SnapshotError, TRUNK};
 use tokio::sync::mpsc;
 
@@ -60,14 +60,17 @@ impl Save<'_, '_> {
     async fn run(mut self, sandbox: &Sandbox, with_workspace: bool) -> Result<Summary, Refusal> {
         let (context, settings) = (self.context, &self.context.settings);
         let captured = sandbox.capture().await;
-        let branches = captured.iter().map(|it| (it.kept.author, it.files.clone())).collect();
+        let branches =
+            captured.iter().filter_map(|it| Some((it.kept.author, it.files.clone()?))).collect();
         let cut =
             Cut { point: context.files.now().await, history: context.files.history(), branches };
         let trunk = captured.first().filter(|first| first.number == TRUNK);
         let present = trunk.ok_or(Refusal::UnknownBranch)?.kept.present.clone();
         let states = captured.iter().flat_map(|branch| branch.kept.states());
         let steps = context.tree.leading_to(states.map(|state| state.id));
-        let cells = context.tree.leading_to([present.id]).into_iter().filter_map(|node| node.code);
+        let own_steps = context.tree.leading_to([present.id]).into_iter();
+        let (cells, failed): (Vec<_>, Vec<_>) =
+            own_steps.filter_map(|node| Some((node.code?, node.failed))).unzip();
 
         let (packages, _) = self.folder(layer(settings), None, |it| &mut it.packages).await?;
         let (home, _) = self.folder(&settings.home, None, |it| &mut it.home).await?;
@@ -92,6 +95,7 @@ impl Save<'_, '_> {
         let numbers = branches.iter().skip(1).map(|branch| branch.number).collect();
         let named = branches.iter().take(1).flat_map(|trunk| &trunk.named);
         let snapshots = named.map(|(name, _)| name.clone()).collect();
+        let unfinished = captured.iter().filter_map(|it| unfinished(it, &branches)).collect();
         let manifest = Manifest {
             python_version: sandbox.started.borrow().python_version.clone(),
             layer: layer(settings).to_owned(),
@@ -105,15 +109,18 @@ impl Save<'_, '_> {
             steps: steps.into_iter().map(step).collect(),
             next_id: context.tree.new_id(),
             variables,
+            unfinished,
             left_out: mem::take(&mut self.left_out),
         };
         let root = Root { format: FORMAT, manifest: self.document(&manifest).await? };
         let &[root] = &self.document(&root).await?[..] else { return Err(Refusal::AnswerTooLarge) };
-        let Manifest { variables, left_out, .. } = manifest;
+        let Manifest { variables, unfinished, left_out, .. } = manifest;
         Ok(Summary {
             root,
             state: present.id,
-            cells: cells.collect(),
+            cells,
+            failed_cells: (0..failed.len()).filter(|&index| failed[index]).collect(),
+            unfinished: unfinished.into_iter().find(|(branch, _)| *branch == TRUNK).unzip().1,
             variables,
             snapshots,
             branches: numbers,
@@ -191,8 +198,9 @@ impl Save<'_, '_> {
                 state => named.push((name.clone(), state?)),
             }
         }
-        let (author, subprocesses) = (kept.author, subprocesses.clone());
-        Ok(manifest::Branch { number, parent, author, present, named, subprocesses })
+        let (author, cancelled, subprocesses) =
+            (kept.author, kept.cancelled.clone(), subprocesses.clone());
+        Ok(manifest::Branch { number, parent, author, present, named, cancelled, subprocesses })
     }
 
     async fn state(
@@ -267,6 +275,18 @@ impl Save<'_, '_> {
         let bytes = serde_json::to_vec(document).map_err(|_| Refusal::AnswerTooLarge)?;
         self.host.put_blob(&bytes).await
     }
+}
+
+/// It names the state in which the cell stopped only if that is in the save.
+fn unfinished(captured: &Captured, saved: &[manifest::Branch]) -> Option<(u32, Unfinished)> {
+    let mut cell = captured.kept.unfinished.clone()?;
+    let branch = saved.iter().find(|branch| branch.number == captured.number);
+    let is_saved = |name: &String| {
+        captured.kept.cancelled.as_ref() == Some(name)
+            && branch.is_some_and(|branch| branch.named.iter().any(|(other, _)| other == name))
+    };
+    cell.snapshot = cell.snapshot.filter(is_saved);
+    Some((captured.number, cell))
 }
 
 /// Where another try would do no better, the files and the cells' text are saved all the same.

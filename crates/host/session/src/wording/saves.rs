@@ -7,7 +7,7 @@ use takeback_wire::saved::{LeftOut, Resumed};
 use takeback_wire::{SnapshotError, TRUNK, list, size};
 
 use super::refusal::Refusal;
-use super::save::left_out;
+use super::save::{left_out, unfinished};
 use super::state::{label, losses, snapshot_error};
 
 pub(crate) const RESTARTED_ELSEWHERE: &str = "This session's pod had ended, and another server has started a new one, from its last save if that could be used. session_state shows what it holds.";
@@ -78,7 +78,8 @@ pub(crate) fn resumed(name: &Name, summary: &Summary, resumed: &Resumed, today: 
                 .to_owned(),
         );
     }
-    sentences.join(" ")
+    let cells = resumed.unfinished.iter().take(10).map(|(branch, cell)| unfinished(*branch, cell));
+    [sentences.join(" ")].into_iter().chain(cells).collect::<Vec<_>>().join("\n")
 }
 
 pub(crate) fn not_resumed(name: &Name, cause: &impl Display) -> String {
