@@ -83,6 +83,9 @@ class Agent:
         server = psutil.Process(self.pid)
         return [server, *server.children(recursive=True)]
 
+    def server(self) -> psutil.Process:
+        return behind_front(psutil.Process(self.pid))
+
     def find(self, is_wanted: Callable[[psutil.Process], bool]) -> list[psutil.Process]:
         """Among the processes, any of which may exit while it is looked at."""
         found = []
@@ -108,6 +111,15 @@ def connect(server: Any, **client_options: Any) -> Iterator[Agent]:
     ):
         started = set(psutil.Process().children()) - known
         yield Agent(portal, client, started.pop().pid if started else None)
+
+
+def behind_front(process: psutil.Process) -> psutil.Process:
+    """A stdio server that saves is the child of the process that its client started."""
+    for child in process.children():
+        with suppress(psutil.NoSuchProcess):
+            if child.cmdline()[1:] == process.cmdline()[1:]:
+                return child
+    return process
 
 
 def stdio(command: Sequence[object], environment: Mapping[str, str] = {}) -> Any:

@@ -9,6 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
+
+from .client import behind_front
 from .ipykernel_peer import ipykernel
 from .measure import duration, median, ratio, seconds, table, takeback
 from .wire import wire
@@ -90,11 +93,12 @@ def transfer() -> list[list[str]]:
         with source.open("wb") as file:
             file.writelines(bytes([n % 251]) * (1 << 20) for n in range(1024))
         server.run("pass")
-        before = peak_megabytes(server.pid)
+        pid = behind_front(psutil.Process(server.pid)).pid
+        before = peak_megabytes(pid)
         up = seconds(lambda: server.call("upload_file", relpath="big", local_path=str(source)))
         down = seconds(lambda: server.call("download_file", relpath="big", local_path=f"{source}2"))
         assert Path(f"{source}2").stat().st_size == 1 << 30
-        added = peak_megabytes(server.pid) - before
+        added = peak_megabytes(pid) - before
     return [
         ["Upload of 1 GB, and download", f"{duration(up)}, {duration(down)}"],
         ["What they add to the server's peak memory", f"{added:.1f} MB"],

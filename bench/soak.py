@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from random import Random
 
 import psutil
@@ -24,8 +25,8 @@ def main() -> None:
 
 
 def soak(walk: Walk, calls: int, looks: int) -> Iterator[tuple[int, int, int, int]]:
-    for look in range(1, looks + 1):
-        while walk.calls < calls * look / looks:
+    for number in range(1, looks + 1):
+        while walk.calls < calls * number / looks:
             walk.step()
         come_to_rest(walk)
         yield resources(walk.agent)
@@ -52,10 +53,21 @@ def is_leaving(process: psutil.Process) -> bool:
 
 
 def resources(agent: Agent) -> tuple[int, int, int, int]:
-    # Dropped snapshots exit in their own time.
-    count = 0
-    while count != (count := len(agent.processes())) or agent.find(is_leaving):
+    # Dropped snapshots exit in their own time, and an automatic save may begin at any.
+    before, now = None, look(agent)
+    while not (before and now and before[:2] == now[:2]):
         time.sleep(1)
-    processes = agent.processes()
-    memory = [each.memory_full_info().pss >> 10 for each in processes]
-    return count, sum(each.num_fds() for each in processes), memory[0], sum(memory)
+        before, now = now, look(agent)
+    return now
+
+
+def look(agent: Agent) -> tuple[int, int, int, int] | None:
+    """None while a snapshot is leaving, or the store of saved sessions is in use."""
+    with suppress(psutil.NoSuchProcess, psutil.AccessDenied, FileNotFoundError):
+        processes, server = agent.processes(), agent.server()
+        is_saving = any(file.path.endswith("/lock") for file in server.open_files())
+        if not is_saving and not agent.find(is_leaving):
+            memory = {each: each.memory_full_info().pss >> 10 for each in processes}
+            descriptors = sum(each.num_fds() for each in processes)
+            return len(processes), descriptors, memory[server], sum(memory.values())
+    return None

@@ -9,6 +9,8 @@ from sklearn.datasets import load_wine
 
 from bench.client import ROOT
 
+pytestmark = pytest.mark.usefixtures("automatic_saves")
+
 
 def test_the_demo_survives_its_faults_with_snapshots_on():
     result = subprocess.run([BINARY, "demo"], capture_output=True, text=True, check=True)

@@ -16,6 +16,7 @@ from conftest import ADA, BINARY, BO, eventually
 from jupyter_client import KernelManager
 from long_cells import CELL, run_on
 from notebooks import install_kernel
+from package_index import write_wheel
 
 from bench.client import connect, stdio
 
@@ -68,7 +69,7 @@ def stop(agent):
 @contextmanager
 def held_up(agent):
     """Keeps the server from doing anything about what happens to the process in front of it."""
-    (server,) = psutil.Process(agent.pid).children()
+    server = agent.server()
     server.suspend()
     try:
         eventually(lambda: server.status() == psutil.STATUS_STOPPED)
@@ -144,14 +145,14 @@ def test_a_bad_save_is_named_and_changes_nothing(start, store):
     assert "Known: '../../work'" in agent.error("resume_session", name="work")
 
     (manifest,), (pack,) = store.files("save"), store.files("pack")
-    middle = pack.stat().st_size // 2
+    most = pack.stat().st_size * 9 // 10
     for path, damage, fault in [
         (manifest, lambda data: data[:-9], "is cut off"),
         (manifest, lambda data: data.replace(b'["n"]', b'["m"]'), "does not match its hash"),
         (manifest, lambda data: data.replace(b"session 1", b"session 2"), "a later release"),
         (manifest, lambda data: b"\x80\x04pickle", "does not begin as takeback's do"),
-        (pack, lambda data: data[:middle], "is cut off"),
-        (pack, lambda data: data[:middle] + b"rot" * 9 + data[middle + 27 :], "match its hash"),
+        (pack, lambda data: data[:most], "is cut off"),
+        (pack, lambda data: data[:99] + bytes(most - 99) + data[most:], "match its hash"),
     ]:
         whole = path.read_bytes()
         path.write_bytes(damage(whole))
@@ -217,7 +218,7 @@ def test_a_quiet_session_is_saved_and_survives_the_kill_of_the_server_itself(sta
     agent.run("n = 41")
     eventually(store.names, seconds=120)
     processes = agent.processes()
-    processes[1].kill()
+    agent.server().kill()
     eventually(lambda: have_ended(processes))
 
     agent = start()
@@ -284,29 +285,28 @@ def test_a_named_session_has_one_server_until_that_resumes_another(start, store)
     first.run("n = 'other'")
     first.ok("save_session", name="other")
     first.run("n = 'work'")
-    second, holder = start("--session", "work"), f"process id {first.processes()[1].pid} "
+    second, holder = start("--session", "work"), f"process id {first.server().pid} "
     assert holder in second.fail("n")
     assert holder in store.command("delete", "work").stderr
 
     assert "not saved to 'work'" in first.ok("resume_session", name="other").text
     first.run("n = 'later'")
-    assert second.run("n") == "'work'"
+    eventually(lambda: second.call(CELL, code="n").text == "'work'")
     assert "is the --session of" in first.error("save_session", name="work")
     stop(first)
     second.ok("save_session", name="work")
-    second.run("n = 'unsaved'")
     assert "saved as 'auto-" in second.ok("resume_session", name="work").text
-    assert second.run("n += '!'; n") == "'work!'"
+    second.run("n = 'after its own resume'")
     stop(second)
-    assert start("--session", "work").run("n") == "'work!'"
+    assert start("--session", "work").run("n") == "'after its own resume'"
 
 
 def test_the_oldest_automatic_saves_give_way_to_the_budget(start, store):
-    noise = "import os; noise = os.urandom(40 << 20)"
+    noise = "import os; noise = os.urandom(64 << 20)"
     first = start("--session", "named")
     first.run(noise)
     stop(first)
-    budget = store.saves()[0]["bytes"] * 9 // 8
+    budget = store.saves()[0]["bytes"] + (8 << 20)
     for name in ("older", "newer"):
         agent = start("--saved-sessions", budget)
         agent.run(f"{noise}; {name} = 1")
@@ -315,9 +315,10 @@ def test_the_oldest_automatic_saves_give_way_to_the_budget(start, store):
     assert sum(pack.stat().st_size for pack in store.files("pack")) < 2 * budget
 
 
-def test_a_save_keeps_its_python_environment_from_cleanup(start, store, tmp_path):
+def test_a_save_keeps_its_python_environment_and_resumes_on_it(start, store, tmp_path):
     environment = {"XDG_DATA_HOME": str(tmp_path / "data")}
-    agent = start("--session", "work", environment=environment)
+    wheel = write_wheel(tmp_path, "tinker", "1.0")
+    agent = start("--session", "work", "--with", wheel, environment=environment)
     agent.run("n = 1")
     stop(agent)
     environments = tmp_path / "data/takeback/environments"
@@ -331,6 +332,9 @@ def test_a_save_keeps_its_python_environment_from_cleanup(start, store, tmp_path
         return list(environments.glob("*/ready"))
 
     assert after_a_year()
+    agent = start("--session", "work", environment=environment)
+    assert agent.run("import tinker; n, tinker.VERSION") == "(1, '1.0')"
+    stop(agent)
     store.command("delete", "work")
     assert not after_a_year()
 

@@ -163,6 +163,7 @@ impl Sandbox {
         self.connection.close();
         lock(&self.guard).take();
         if let Some(saver) = self.saver.get() {
+            saver.timer.get().iter().for_each(|timer| timer.abort());
             lock(&saver.claim).take();
         }
     }

@@ -348,7 +348,8 @@ impl Slot {
 
     fn expire(&self, state: &mut State, sandbox: &Sandbox, limit: Duration, saved_at: Option<u64>) {
         self.owner.pool.counts().expired += 1;
-        state.permits = None;
+        // Given up last, so that a sandbox which no longer counts has let go of its claim.
+        let _permits = state.permits.take();
         let Some(saver) = sandbox.saver.get().filter(|_| saved_at.is_some()) else {
             let keeps_files = sandbox.host_workspace.is_some();
             return state.end(sandbox, Error::Expired { after: limit, keeps_files });

@@ -17,6 +17,8 @@ use crate::wording::refusal::Refusal;
 pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// Work that nobody asked for is followed by a pause this many times as long.
 pub(crate) const PAUSE_FACTOR: u32 = 9;
+/// A server that is stopping waits little for other saves to get out of the way.
+const LAST_TIDY_ATTEMPTS: usize = 5;
 const TIDY_DELAY: Duration = Duration::from_secs(5);
 const TIDY_INTERVAL: Duration = Duration::from_secs(3600);
 
@@ -76,8 +78,12 @@ impl Storage {
     /// Call it once the last save is written.
     pub async fn finish_stop(self: &Arc<Self>) {
         *lock(&self.presence) = (None, None);
-        if self.has_written.load(Ordering::Relaxed) {
-            self.tidy().await;
+        let attempts = if self.has_written.load(Ordering::Relaxed) { LAST_TIDY_ATTEMPTS } else { 0 };
+        for _ in 0..attempts {
+            if self.tidy().await {
+                break;
+            }
+            sleep(POLL_INTERVAL).await;
         }
     }
 
