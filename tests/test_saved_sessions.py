@@ -14,7 +14,7 @@ import psutil
 import pytest
 from conftest import ADA, BINARY, BO, eventually
 from jupyter_client import KernelManager
-from long_cells import CELL, run_on
+from long_cells import CELL, run_on, until_ended
 from notebooks import install_kernel
 from package_index import write_wheel
 
@@ -133,6 +133,39 @@ def test_a_running_cell_is_not_in_a_save_and_no_resume_ends_one(start, workspace
     assert agent.run("n", session=branch) == "2"
     agent.ok("resume_session", name="work")
     assert agent.run("n", session=branch) == "1"
+
+
+def test_the_reply_of_a_cell_that_ended_unread_is_in_the_save(start, store, workspace):
+    first = start("--session", "work")
+    first.fail("1 / 0")
+    run_on(first, "print('began'); at('go'); print('the result')")
+    (workspace / "go").touch()
+    until_ended(first)
+    stop(first)
+
+    second = start("--session", "work")
+    text = second.ok("wait_for_cell").text
+    assert "Cell 2 had ended" in text and text.endswith("the result")
+    assert second.run("3") == second.ok("wait_for_cell").text == "3"
+    assert "not saved to that name" in second.ok("close_session", session="default").text
+    assert "# %% failed or interrupted\n1 / 0\n\n# %%\n" in store.command("show", "work").stdout
+
+
+def test_another_sessions_save_is_not_lost_to_a_mistaken_name(start, store):
+    first, second = start("--saved-sessions", 0), start("--saved-sessions", 0)
+    first.run("n = 'work'")
+    first.ok("save_session", name="work")
+    assert "kept as" not in first.ok("save_session", name="work").text
+    assert resume_call(second.error("save_session", name="work")) == "work"
+
+    second.run("pass")
+    kept = re.search(r"is kept as '(.*?)'", second.ok("save_session", name="work").text)[1]
+    assert sorted(store.names()) == [kept, "work"]
+    empty = re.search(r"is kept as '(.*?)'", first.ok("save_session", name="work").text)[1]
+    assert empty in store.names()
+    assert {save["name"] for save in first.ok("session_state").json["saved"]} == {kept, "work"}
+    second.ok("resume_session", name=kept)
+    assert second.run("n") == "'work'"
 
 
 def test_a_bad_save_is_named_and_changes_nothing(start, store):

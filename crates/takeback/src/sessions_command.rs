@@ -109,11 +109,17 @@ fn listing(all: &[Listed]) -> (String, Value) {
 /// The text is a script, in the format that editors and Jupytext take as cells.
 fn showing(name: &Name, Manifest { summary, contents, .. }: &Manifest) -> (String, Value) {
     let mut text = format!("# '{name}', saved at {}", summary.time_as_text());
-    for cell in &contents.cells {
-        text += &format!("\n\n# %%\n{}", cell.trim_end());
+    for (index, cell) in contents.cells.iter().enumerate() {
+        let mark = if contents.failed_cells.contains(&index) { " failed or interrupted" } else { "" };
+        text += &format!("\n\n# %%{mark}\n{}", cell.trim_end());
+    }
+    if let Some(cell) = &contents.unfinished_cell {
+        text += &format!("\n\n# %% unfinished, and not in the saved state\n{}", cell.trim_end());
     }
     let mut value = described(name, summary);
     value["cells"] = json!(contents.cells);
+    value["failed_cells"] = json!(contents.failed_cells);
+    value["unfinished_cell"] = json!(contents.unfinished_cell);
     (text, value)
 }
 

@@ -159,6 +159,10 @@ impl Running {
 
     fn word(&self, outcome: wire::Outcome) -> Outcome {
         let (mut outcome, sandbox) = (Outcome::from(outcome), &self.exchange.sandbox);
+        if let Some(cell) = outcome.cell {
+            let failed = outcome.failure.is_some();
+            sandbox.last_cells.record(self.branch.number, cell, failed, outcome.report());
+        }
         // A tool that asked for a value makes its own reply, which has no place for notes.
         if outcome.value.is_null() {
             outcome.notes.splice(..0, sandbox.urgent_notes.take(self.branch.number));

@@ -13,6 +13,7 @@ mod exchange;
 mod execution;
 mod files;
 mod job;
+mod last_cells;
 mod launch;
 mod long_cells;
 mod notes;

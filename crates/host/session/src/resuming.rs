@@ -105,6 +105,15 @@ impl Source {
         let numbers = resumed.branches.iter().map(|branch| branch.branch);
         sandbox.branches = numbers.filter(|number| *number != TRUNK).take(MAX_STREAMS).collect();
         sandbox.changes.mark_work();
+        if self.is_whole(archive) {
+            lock(&sandbox.own_saves).insert(self.name.clone(), manifest.summary.saved_at);
+        }
+        for &branch in [TRUNK].iter().chain(&sandbox.branches) {
+            let reply = manifest.contents.last_replies.get(&branch);
+            let unfinished = resumed.unfinished.iter().find(|(its, _)| *its == branch);
+            let words = words::cell_before_resume(&self.name, reply, unfinished);
+            sandbox.last_cells.resume(branch, reply.cloned(), words);
+        }
         let wanted = &manifest.contents.environment;
         let today = words::Today {
             workspace: archive.workspace.as_deref(),

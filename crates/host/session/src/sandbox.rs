@@ -1,17 +1,20 @@
 //! A running sandbox, and how one is started.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use takeback_sandbox::{Backend, LaunchRequest, Launched, Report};
 use takeback_shared::lock;
+use takeback_store::Name;
 use takeback_wire::{Event, JobId, Link, Request, Settings, Side, Started};
 
 use crate::changes::Changes;
 use crate::connection::Connection;
 use crate::error::{Error, Result};
+use crate::last_cells::LastCells;
 use crate::notes::Notes;
 use crate::saver::Saver;
 use crate::spec::Spec;
@@ -35,6 +38,9 @@ pub(crate) struct Sandbox {
     /// The numbers of the branches that came with a resumed save.
     pub branches: Vec<u32>,
     pub changes: Arc<Changes>,
+    pub last_cells: LastCells,
+    /// The time of each save that it wrote or was resumed from, and so may replace.
+    pub own_saves: Mutex<BTreeMap<Name, u64>>,
     /// Set once a session has it, where there is a store.
     pub saver: OnceLock<Saver>,
     last_job: AtomicU64,
@@ -143,6 +149,8 @@ impl Sandbox {
             environment,
             branches: Vec::new(),
             changes: Arc::default(),
+            last_cells: LastCells::default(),
+            own_saves: Mutex::default(),
             saver: OnceLock::new(),
             // Other servers may be starting jobs in the same sandbox.
             last_job: AtomicU64::new(uuid::Uuid::new_v4().as_u64_pair().1 >> 1),

@@ -39,6 +39,8 @@ const MAX_NAME_BYTES: usize = 400;
 pub(crate) struct Written {
     pub summary: Summary,
     pub replaced: bool,
+    /// The automatic save that keeps what this one replaced, if that was another session's.
+    pub kept: Option<Name>,
     pub no_process: Option<SnapshotError>,
     pub left_out: Vec<saved::LeftOut>,
 }
@@ -130,6 +132,7 @@ pub(crate) async fn save(
 ) -> Result<Written> {
     let turn = saver.turn.clone().lock_owned().await;
     let (archive, count) = (saver.archive.clone(), sandbox.changes.tally().count);
+    let last_replies = sandbox.last_cells.replies();
     let (saves, room) = (archive.saves.clone(), archive.storage.room_for(name));
     let draft = Arc::new(blocking(move || saves.begin(room)).await?);
     let copies_files = archive.workspace.is_none();
@@ -143,6 +146,16 @@ pub(crate) async fn save(
     {
         return Err(words::would_lose_variables(name, cause).into());
     }
+    let own = lock(&sandbox.own_saves).get(name).copied();
+    let is_others = |its: &&Summary| *name != saver.name && Some(its.saved_at) != own;
+    let others = earlier.as_ref().filter(is_others);
+    if others.is_some_and(|its| its.cells > 0)
+        && guest.cells.is_empty()
+        && !sandbox.changes.tally().has_work
+    {
+        return Err(words::nothing_to_save(name).into());
+    }
+    let keeps_earlier = others.is_some();
     let summary = Summary {
         cells: guest.cells.len(),
         has_process: guest.no_process.is_none(),
@@ -159,11 +172,15 @@ pub(crate) async fn save(
     let contents = Contents {
         root: guest.root.0,
         cells: guest.cells,
+        failed_cells: guest.failed_cells,
+        unfinished_cell: guest.unfinished.map(|cell| cell.code),
+        last_replies,
         environment: sandbox.environment_name(),
     };
     let (target, environment) = (name.clone(), sandbox.environment.clone());
     let commit = move || {
         let _held = claim;
+        let kept = keeps_earlier.then(|| draft.keep_earlier(&target)).transpose()?;
         let summary = draft.commit(&target, summary, contents)?;
         archive.storage.note_written();
         let file = archive.saves.path(&target);
@@ -172,14 +189,15 @@ pub(crate) async fn save(
         {
             tracing::warn!("The Python environment of '{target}' may be cleaned up: {error}");
         }
-        Ok((summary, turn))
+        Ok((summary, kept, turn))
     };
-    let (summary, _turn) = blocking(commit).await?;
+    let (summary, kept, _turn) = blocking(commit).await?;
+    lock(&sandbox.own_saves).insert(name.clone(), summary.saved_at);
     if *name == saver.name {
         *lock(&saver.last) = Some(count);
     }
     let (no_process, left_out) = (guest.no_process, guest.left_out);
-    Ok(Written { summary, replaced: earlier.is_some(), no_process, left_out })
+    Ok(Written { summary, replaced: earlier.is_some(), kept, no_process, left_out })
 }
 
 struct Sink {

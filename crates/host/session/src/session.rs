@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use takeback_sandbox::Report;
 use takeback_wire::{
-    self as wire, Call, Cell, Difference, History, Operation, Point, Request, Saved, Started,
+    self as wire, Call, Cell, Difference, History, Operation, Point, Request, Saved, Started, TRUNK,
 };
 
 use crate::branch::Branch;
@@ -18,6 +18,7 @@ use crate::exchange::Exchange;
 use crate::execution::Execution;
 use crate::job::Running;
 use crate::queue::Turn;
+use crate::resuming::Origin;
 use crate::sandbox::Sandbox;
 use crate::slot::Slot;
 use crate::wording::state::Restored;
@@ -95,6 +96,22 @@ impl Session {
     /// Changes when the sandbox is replaced. State ids are unique only within one sandbox.
     pub async fn sandbox_id(&self) -> Result<String> {
         Ok(self.sandbox().await?.id.clone())
+    }
+
+    /// If no cell has ended since it was resumed, says what became of its last one before that.
+    pub async fn cell_before_resume(&self) -> Result<Option<String>> {
+        if self.slot.is_resuming() {
+            self.sandbox().await?;
+        }
+        Ok(self.slot.current().and_then(|it| it.last_cells.before_resume(self.branch.number)))
+    }
+
+    /// The name of `--session`, if that is what this session is saved to.
+    pub fn kept_as(&self) -> Option<String> {
+        match self.slot.origin() {
+            Origin::Session(name) if self.branch.number == TRUNK => Some(name.to_string()),
+            _ => None,
+        }
     }
 
     /// Where a person finds `/app` on the host, if it is there.
@@ -186,6 +203,9 @@ impl Session {
             Request::Upload { .. } | Request::Remove { .. } | Request::Close { .. }
         ) {
             exchange.sandbox.changes.mark();
+        }
+        if let Request::Close { branch } = request {
+            exchange.sandbox.last_cells.forget(*branch);
         }
         exchange.ask(request).await?;
         Ok(exchange)

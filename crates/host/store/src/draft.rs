@@ -88,8 +88,7 @@ impl Draft {
         if !pieces.contains(&contents.root) {
             return Err(Error::Guest("did not send every piece"));
         }
-        let saved_at = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
-        let summary = Summary { saved_at, bytes, ..summary };
+        let summary = Summary { saved_at: now(), bytes, ..summary };
         let manifest = Manifest { summary, contents, pieces: pieces.into_iter().collect() };
         let saves = &self.folder.saves;
         // Written first, so that a disk with no room for it is not left with the pack.
@@ -102,6 +101,18 @@ impl Draft {
         disk::publish(file, &self.folder.manifest_path(name)).at(saves)?;
         disk::sync(saves).at(saves)?;
         Ok(manifest.summary)
+    }
+
+    /// Keeps what a name holds now as an automatic save too, and returns the name of that.
+    pub fn keep_earlier(&self, name: &Name) -> Result<Name> {
+        let (mut manifest, copy) = (self.folder.manifest(name)?, Name::automatic());
+        // It has its seven days from now, and is the newest save of no handle.
+        (manifest.summary.saved_at, manifest.summary.handle) = (now(), String::new());
+        let saves = &self.folder.saves;
+        let mut file = disk::partial_file(saves).at(saves)?;
+        file.write_all(&manifest.to_bytes()?).at(saves)?;
+        disk::publish(file, &self.folder.manifest_path(&copy)).at(saves)?;
+        disk::sync(saves).at(saves).map(|()| copy)
     }
 
     pub(crate) fn new(folder: Arc<Folder>, room: Room) -> Result<Self> {
@@ -129,4 +140,8 @@ impl State {
         }
         if self.bytes > room.max_bytes { Err(Error::OverBudget) } else { Ok(()) }
     }
+}
+
+fn now() -> u64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
 }

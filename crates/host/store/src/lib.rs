@@ -30,7 +30,7 @@ mod store;
 pub use claim::{Claim, Holder};
 pub use draft::{Draft, Room};
 pub use error::{Error, Result};
-pub use manifest::{Contents, Digest, LIFETIME, Manifest, Summary};
+pub use manifest::{Contents, Digest, LIFETIME, LastReply, Manifest, Summary};
 pub use name::Name;
 pub use pack::read_index;
 pub use presence::{Running, Servers, Serving};

@@ -3,6 +3,7 @@
 //! Its first line gives the version. Three more follow, each a hash, a space and the JSON that it
 //! is the hash of: the summary, the contents and the pieces. A listing reads only the summary.
 
+use std::collections::BTreeMap;
 use std::io::{BufRead, Read};
 use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -62,8 +63,25 @@ pub struct Contents {
     #[serde(with = "hex")]
     pub root: Digest,
     pub cells: Vec<String>,
+    /// The indexes of those that failed, and whose effects were kept.
+    #[serde(default)]
+    pub failed_cells: Vec<usize>,
+    /// The code of a cell that had not ended, and so is not in the state.
+    #[serde(default)]
+    pub unfinished_cell: Option<String>,
+    /// By the number of their branch.
+    #[serde(default)]
+    pub last_replies: BTreeMap<u32, LastReply>,
     /// The name of the Python environment that it ran on, where takeback made one.
     pub environment: Option<String>,
+}
+
+/// How a branch's last cell ended, which its caller may not have read.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LastReply {
+    pub cell: u32,
+    pub failed: bool,
+    pub text: String,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -111,7 +129,7 @@ impl Summary {
 }
 
 fn part(value: &impl Serialize) -> Result<String> {
-    let json = serde_json::to_string(value).expect("it has no map");
+    let json = serde_json::to_string(value).expect("its keys are numbers or strings");
     let line = format!("{} {json}\n", blake3::hash(json.as_bytes()));
     if line.len() as u64 > MAX_LINE_BYTES {
         return Err(Error::Guest("has more to describe than a manifest can hold"));

@@ -302,6 +302,10 @@ impl LongCell {
         self.reply.borrow().is_none()
     }
 
+    pub(crate) fn is_collected(&self) -> bool {
+        self.is_collected.load(Ordering::Relaxed)
+    }
+
     /// The output since the last reply, once the cell has ended or the deadline has come.
     pub(crate) async fn next_reply(&self, session: &Session, deadline: Instant) -> Reply {
         let (mut progress, report) = (self.execution.progress(), session.reporter());

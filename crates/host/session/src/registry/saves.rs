@@ -42,9 +42,12 @@ impl Registry {
         };
         let was_running = sandbox.changes.tally().under_way > 0;
         (session.report)(&format!("Saving '{name}'"));
-        let Written { summary, replaced, no_process, left_out } =
+        let Written { summary, replaced, kept, no_process, left_out } =
             saving::save(&sandbox, saver, &name, claim, turn).await.map_err(failed)?;
         let mut reply = words::saved(&name, &summary, replaced, no_process.as_ref(), &left_out);
+        if let Some(kept) = kept {
+            reply += &format!(" The earlier one was another session's, so it is kept as '{kept}'.");
+        }
         if session.branch.number != TRUNK {
             let (root, number) = (session.root_handle(), session.branch.number);
             reply += &format!(" It is all of '{root}', in which this is branch {number}.");

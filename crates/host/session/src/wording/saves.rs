@@ -2,8 +2,8 @@
 
 use std::fmt::Display;
 
-use takeback_store::{Holder, Name, Summary};
-use takeback_wire::saved::{LeftOut, Resumed};
+use takeback_store::{Holder, LastReply, Name, Summary};
+use takeback_wire::saved::{LeftOut, Resumed, Unfinished};
 use takeback_wire::{SnapshotError, TRUNK, list, size};
 
 use super::refusal::Refusal;
@@ -80,6 +80,30 @@ pub(crate) fn resumed(name: &Name, summary: &Summary, resumed: &Resumed, today: 
     }
     let cells = resumed.unfinished.iter().take(10).map(|(branch, cell)| unfinished(*branch, cell));
     [sentences.join(" ")].into_iter().chain(cells).collect::<Vec<_>>().join("\n")
+}
+
+pub(crate) fn cell_before_resume(
+    name: &Name,
+    last: Option<&LastReply>,
+    running: Option<&(u32, Unfinished)>,
+) -> String {
+    let now = format!("No cell is running, and none has ended since '{name}' was resumed.");
+    match (running, last) {
+        (Some((branch, cell)), _) => format!("{now} {}", unfinished(*branch, cell)),
+        (None, Some(LastReply { cell, failed, text })) => {
+            let how = if *failed { "with an error" } else { "without an error" };
+            let reply = if text.is_empty() { "" } else { " Its last reply:\n" };
+            format!("{now} Cell {cell} had ended before that was saved, {how}.{reply}{text}")
+        }
+        (None, None) => now,
+    }
+}
+
+pub(crate) fn nothing_to_save(name: &Name) -> Refusal {
+    Refusal::other(format!(
+        "it has run no cell, and would replace the work that is saved as '{name}'. To go on with that, call {}",
+        resume_call(name)
+    ))
 }
 
 pub(crate) fn not_resumed(name: &Name, cause: &impl Display) -> String {

@@ -38,6 +38,9 @@ pub(super) async fn listing(call: &Call) -> Value {
     let mut room = [MAX_NAMED_SHOWN, MAX_AUTOMATIC_SHOWN];
     let mut shown = Vec::new();
     for (name, summary) in call.sessions.saved(&call.session).await.unwrap_or_default() {
+        if name.is_automatic() && summary.variables.is_empty() {
+            continue;
+        }
         let room = &mut room[usize::from(name.is_automatic())];
         let Some(left) = room.checked_sub(1) else { continue };
         *room = left;

@@ -33,6 +33,9 @@ pub(super) async fn new_session(call: Call, _: NoArguments) -> anyhow::Result<Re
 }
 
 pub(super) async fn close_session(call: Call, _: NoArguments) -> anyhow::Result<Reply> {
+    let kept = call.session.kept_as().map(|name| {
+        format!(" Its save '{name}' stays. The next call starts a clean session, which is not saved to that name.")
+    });
     let closed = call.sessions.close(&call.session).await?;
-    Ok(Reply::text(format!("Closed: {}.", list(&closed, ", "))))
+    Ok(Reply::text(format!("Closed: {}.{}", list(&closed, ", "), kept.unwrap_or_default())))
 }

@@ -1,10 +1,12 @@
 //! `wait_for_cell` and `interrupt_cell`.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 use takeback_policy::{Arguments, Outcome};
+use takeback_session::Session;
 use takeback_wire::Part;
 
 use super::NoArguments;
@@ -34,7 +36,10 @@ pub(super) async fn wait_for_cell(call: Call, waiting: Waiting) -> anyhow::Resul
         let note = "An earlier call is still open, so nothing was done. Its reply has its output.";
         return Ok(cell_reply::running(Part::default()).with_notes(&[note.into()]));
     };
-    let Some(cell) = Cells::of(session).last(session).await else { return Ok(no_cell()) };
+    let cell = match last_cell(session).await? {
+        Ok(cell) => cell,
+        Err(reply) => return Ok(reply),
+    };
     // Other calls need not wait with this one.
     drop(turn);
     let value = act(&call, &cell, &waiting).await?;
@@ -48,7 +53,10 @@ pub(super) async fn wait_for_cell(call: Call, waiting: Waiting) -> anyhow::Resul
 pub(super) async fn interrupt_cell(call: Call, _: NoArguments) -> anyhow::Result<Reply> {
     let session = &call.session;
     let turn = long_cell::turn(session, false, None).await;
-    let Some(cell) = Cells::of(session).last(session).await else { return Ok(no_cell()) };
+    let cell = match last_cell(session).await? {
+        Ok(cell) => cell,
+        Err(reply) => return Ok(reply),
+    };
     drop(turn);
     let was_running = cell.is_running();
     if was_running {
@@ -102,6 +110,16 @@ fn as_calls(origin: &Origin, Waiting { evaluate, timeout }: &Waiting) -> Vec<Arg
     calls.into_iter().flatten().collect()
 }
 
-fn no_cell() -> Reply {
-    cell_reply::structured(Reply::text("No cell is running, and none has run in this session."))
+/// The inner error is the reply, where this server has no cell to follow.
+async fn last_cell(session: &Session) -> anyhow::Result<Result<Arc<LongCell>, Reply>> {
+    let last = Cells::of(session).last(session).await;
+    let text = match last {
+        Some(cell) if cell.is_running() || !cell.is_collected() => return Ok(Ok(cell)),
+        last => match (session.cell_before_resume().await?, last) {
+            (Some(text), _) => text,
+            (None, Some(cell)) => return Ok(Ok(cell)),
+            (None, None) => "No cell is running, and none has run in this session.".to_owned(),
+        },
+    };
+    Ok(Err(cell_reply::structured(Reply::text(text))))
 }
