@@ -110,7 +110,8 @@ fn listing(all: &[Listed]) -> (String, Value) {
 fn showing(name: &Name, Manifest { summary, contents, .. }: &Manifest) -> (String, Value) {
     let mut text = format!("# '{name}', saved at {}", summary.time_as_text());
     for (index, cell) in contents.cells.iter().enumerate() {
-        let mark = if contents.failed_cells.contains(&index) { " failed or interrupted" } else { "" };
+        let mark =
+            if contents.failed_cells.contains(&index) { " failed or interrupted" } else { "" };
         text += &format!("\n\n# %%{mark}\n{}", cell.trim_end());
     }
     if let Some(cell) = &contents.unfinished_cell {

@@ -78,7 +78,8 @@ impl Storage {
     /// Call it once the last save is written.
     pub async fn finish_stop(self: &Arc<Self>) {
         *lock(&self.presence) = (None, None);
-        let attempts = if self.has_written.load(Ordering::Relaxed) { LAST_TIDY_ATTEMPTS } else { 0 };
+        let attempts =
+            if self.has_written.load(Ordering::Relaxed) { LAST_TIDY_ATTEMPTS } else { 0 };
         for _ in 0..attempts {
             if self.tidy().await {
                 break;
