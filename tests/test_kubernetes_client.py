@@ -136,7 +136,7 @@ def launch_pod(launch, api, tmp_path):
 
 def test_a_pod_of_another_wire_version_is_refused_and_removed(launch_pod, api):
     text = launch_pod({"token": "right"}).fail("1")
-    assert "version 999" in text and "version 1" in text
+    assert "version 999" in text and "version 2" in text
     assert api.logins == {"Bearer right"}
     eventually(api.deleted.is_set)
 

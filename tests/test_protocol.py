@@ -65,6 +65,11 @@ def test_the_official_client_uses_the_newest_revision(agent):
     assert agent.client.protocol_version == "2026-07-28"
 
 
+def test_the_core_tool_list_is_under_11_kb(agent):
+    tools = [tool.model_dump_json(by_alias=True, exclude_unset=True) for tool in agent.tools()]
+    assert 0 < len(",".join(tools)) < 11_000
+
+
 def test_no_malformed_message_ends_the_server(raw):
     raw.send(b'{"jsonrpc": "2.0", "id": 1, "result": {}}')
     raw.initialize()
