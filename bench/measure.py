@@ -16,6 +16,9 @@ def takeback(*flags: object) -> Iterator[Agent]:
     command = [binary("release"), "mcp", "--python", sys.executable, *flags]
     with connect(stdio(command)) as agent:
         yield agent
+        if "--toolsets" not in flags:
+            # Or its automatic save would be written while the peer is timed, and then be kept.
+            agent.ok("close_session", session="default")
 
 
 def seconds(action: Callable[[], object]) -> float:

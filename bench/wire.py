@@ -42,4 +42,6 @@ def wire(*flags: str, program: Path | None = None) -> Iterator[Wire]:
     command = [str(program or binary("release")), "mcp", "--python", sys.executable, *flags]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
         assert server.stdin and server.stdout
-        yield Wire(server.pid, server.stdin, server.stdout)
+        client = Wire(server.pid, server.stdin, server.stdout)
+        yield client
+        client.call("close_session", session="default")
