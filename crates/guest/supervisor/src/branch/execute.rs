@@ -20,8 +20,8 @@ use crate::uplink::Route;
 
 /// Enough for Python code to raise, which gives `last_error` its frames.
 const TRANSACTION_GRACE: Duration = Duration::from_millis(20);
-/// Many times the processor time that Python needs to raise and to answer.
-const STOPPING_TIME: Duration = Duration::from_millis(100);
+/// Many times the processor time that Python needs to raise and to answer, slow page faults included.
+const STOPPING_TIME: Duration = Duration::from_millis(500);
 /// Of a cancelled cell's output, which shares a reply with the next cell's.
 const CANCELLED_OUTPUT_CHARACTERS: usize = 4000;
 
